@@ -1,7 +1,6 @@
 //! What an operator means, and how a device runs it.
 
 mod expansion;
-mod meaning;
 mod rehearsal;
 
 pub(crate) use rehearsal::Rehearsal;

@@ -7,42 +7,73 @@ use opdock_plugin::{DType, Reduction};
 use super::sample::values;
 use super::{Args, Bound, Plan, Sampler, Spec, Table, call};
 use crate::error::{ensure, invalid};
+use crate::ops::batching::leading;
 use crate::promote::DTypes;
 use crate::{Error, Result, Tensor, Value, router};
 
 const WIDE: DTypes = DTypes::of(&[DType::I32, DType::I64, DType::F32, DType::F64]);
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "core::matmul(Tensor a, Tensor b) -> Tensor",
-        plan_matmul,
-        sample_matmul,
-        Bound::Sums,
-    );
-    table.define(
-        "core::gather(Tensor source, Tensor index) -> Tensor",
-        plan_gather,
-        sample_gather,
-        Bound::Exact,
-    );
-    table.define(
-        "core::scatter(Tensor(a!) target, Tensor index, Tensor source, int reduction) -> ()",
-        plan_scatter,
-        sample_scatter,
-        Bound::Sums,
-    );
-    table.define(
-        "core::scan(Tensor source, int reduction) -> Tensor",
-        plan_scan,
-        sample_scan,
-        Bound::Sums,
-    );
-    table.define(
-        "core::sort(Tensor keys, bool descending) -> (Tensor values, Tensor indices)",
-        plan_sort,
-        sample_sort,
-        Bound::Exact,
-    );
+    table
+        .define(
+            "core::matmul(Tensor a, Tensor b) -> Tensor",
+            plan_matmul,
+            sample_matmul,
+            Bound::Sums,
+        )
+        .means(
+            "Multiplies batches of matrices: [B, M, K] by [B, K, N] gives [B, M, N]. Every matrix \
+             product, convolution and attention comes down to this core kernel.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "core::gather(Tensor source, Tensor index) -> Tensor",
+            plan_gather,
+            sample_gather,
+            Bound::Exact,
+        )
+        .means(
+            "Reads source[o, index[o, m, i], i], or zero where the index is out of range. All \
+             reading by index comes down to this core kernel.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "core::scatter(Tensor(a!) target, Tensor index, Tensor source, int reduction) -> ()",
+            plan_scatter,
+            sample_scatter,
+            Bound::Sums,
+        )
+        .means(
+            "Writes or combines source[o, m, i] into target[o, index[o, m, i], i], and skips an \
+             index out of range. All writing by index comes down to this core kernel.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "core::scan(Tensor source, int reduction) -> Tensor",
+            plan_scan,
+            sample_scan,
+            Bound::Sums,
+        )
+        .means(
+            "Gives the running sum, product, minimum or maximum along the middle dimension of [O, \
+             N, I]. Cumulative operators and compaction by a mask come down to this core kernel.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "core::sort(Tensor keys, bool descending) -> (Tensor values, Tensor indices)",
+            plan_sort,
+            sample_sort,
+            Bound::Exact,
+        )
+        .means(
+            "Sorts each row stably, and gives the columns that the values came from. All ordering \
+             comes down to this core kernel.",
+        )
+        .batched(&[leading::folded]);
 }
 
 /// The dtype in which a scan, a sort or a reducing scatter works.

@@ -13,6 +13,7 @@ mod dispatch;
 mod foreach;
 mod indexing;
 mod indices;
+mod meaning;
 mod memory;
 mod nn;
 mod norm;

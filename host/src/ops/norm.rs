@@ -16,11 +16,21 @@ use crate::{Result, Scalar, Tensor, Value};
 pub(super) fn define(table: &mut Table) {
     let norm =
         "_foreach_norm.Scalar(Tensor[] self, Scalar ord=2, ScalarType? dtype=None) -> Tensor[]";
-    table.define(norm, |args| plan_norms(args, true), sample_norms, Bound::Sums).spanning_devices();
+    table
+        .define(norm, |args| plan_norms(args, true), sample_norms, Bound::Sums)
+        .means(
+            "Gives the vector norm of order ord of each tensor of a list, as gradient clipping \
+             needs.",
+        )
+        .spanning_devices();
     let powsum =
         "_foreach_powsum.Scalar(Tensor[] self, Scalar ord=2, ScalarType? dtype=None) -> Tensor[]";
     table
         .define(powsum, |args| plan_norms(args, false), sample_norms, Bound::Sums)
+        .means(
+            "Gives the sum of |x| to the power ord over each tensor of a list: its norm before \
+             the root is taken.",
+        )
         .spanning_devices();
     let max = "_foreach_max(Tensor[] self) -> Tensor[]";
     table

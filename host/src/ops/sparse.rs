@@ -20,24 +20,36 @@ use crate::{Result, Tensor, Value};
 const PRODUCTS_AT_ONCE: i64 = 1 << 20;
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "scatter_nd(Tensor self, Tensor indices, Tensor updates, bool accumulate=False) -> Tensor",
-        plan_scatter_nd,
-        sample_scatter_nd,
-        Bound::Sums,
-    );
-    table.define(
-        "sparse_reshape(Tensor indices, int[] shape, int[] new_shape) -> (Tensor, Tensor)",
-        plan_reshape,
-        sample_reshape,
-        Bound::Exact,
-    );
-    table.define(
-        "csr_matmul(Tensor values, Tensor columns, Tensor row_offsets, Tensor dense) -> Tensor",
-        plan_csr_matmul,
-        sample_csr_matmul,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "scatter_nd(Tensor self, Tensor indices, Tensor updates, bool accumulate=False) -> Tensor",
+            plan_scatter_nd,
+            sample_scatter_nd,
+            Bound::Sums,
+        )
+        .means(
+            "Gives self with updates written to the coordinates that indices holds, or added \
+             there if accumulate is set.",
+        );
+    table
+        .define(
+            "sparse_reshape(Tensor indices, int[] shape, int[] new_shape) -> (Tensor, Tensor)",
+            plan_reshape,
+            sample_reshape,
+            Bound::Exact,
+        )
+        .means(
+            "Gives the coordinates that the entries of a sparse tensor have in another shape, and \
+             that shape.",
+        );
+    table
+        .define(
+            "csr_matmul(Tensor values, Tensor columns, Tensor row_offsets, Tensor dense) -> Tensor",
+            plan_csr_matmul,
+            sample_csr_matmul,
+            Bound::Sums,
+        )
+        .means("Multiplies a sparse matrix in compressed rows by a dense one.");
 }
 
 /// The rows of a matrix that has one for each coordinate.

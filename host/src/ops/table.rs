@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::pointwise::Entry;
 use super::sample::Samples;
 use super::schema::Schema;
-use super::{Args, Bound, Rule, symbols};
+use super::{Args, Bound, Rule, batching, symbols};
 use crate::{Error, Result, Value};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -30,6 +30,10 @@ pub struct Operator {
     pub(crate) kernel: usize,
     pub(super) samples: Option<Samples>,
     pub(super) bound: Bound,
+    /// What it means, unless that [follows](Self::meaning) from another operator.
+    pub(super) words: Option<&'static str>,
+    /// Its rules under vmap, in the order in which they are tried.
+    pub(super) batching: &'static [batching::Rule],
     /// It draws random numbers.
     pub(super) random: bool,
     /// Whether one call of it does, where its arguments decide that.
@@ -160,8 +164,8 @@ impl Table {
         text: &'static str,
         view: fn(Args<'_>) -> Result<Value>,
         samples: Samples,
-    ) {
-        self.insert(schema(text), Definition::View(view), usize::MAX, Some(samples), Bound::Exact);
+    ) -> Entered<'_> {
+        self.insert(schema(text), Definition::View(view), usize::MAX, Some(samples), Bound::Exact)
     }
 
     pub(super) fn add_kernel(&mut self, name: &'static str) -> usize {
@@ -195,6 +199,8 @@ impl Table {
             kernel,
             samples,
             bound,
+            words: None,
+            batching: &[],
             random: false,
             random_when: None,
             spans_devices: false,
@@ -210,6 +216,19 @@ pub(super) struct Entered<'a>(&'a mut Table);
 impl Entered<'_> {
     fn operator(&mut self) -> &mut Operator {
         self.0.operators.last_mut().expect("an operator was just entered")
+    }
+
+    /// What it means, in a sentence or a few. Later overloads without words of their own share
+    /// these, and its in-place, `_foreach_` and `_backward` forms build on them.
+    pub(super) fn means(mut self, words: &'static str) -> Self {
+        self.operator().words = Some(words);
+        self
+    }
+
+    /// Its rules under vmap, which are tried in order. A call that none takes is a loop.
+    pub(super) fn batched(mut self, rules: &'static [batching::Rule]) -> Self {
+        self.operator().batching = rules;
+        self
     }
 
     /// Each call draws a [stream](Args::stream) of its own. No driver can claim it, since the bits
@@ -241,21 +260,23 @@ impl Entered<'_> {
 
     /// Also enters `name_` with a rule and a kernel of its own, which need not copy all of `self`.
     pub(super) fn with_in_place_rule(mut self, rule: Rule) {
-        let &mut Operator { ref schema, samples, bound, .. } = self.operator();
+        let &mut Operator { ref schema, samples, bound, batching, .. } = self.operator();
         let schema = schema.in_place(None);
         let kernel = self.0.add_kernel(schema.name);
-        self.0.insert(schema, Definition::Planned(rule), kernel, samples, bound);
+        self.0.insert(schema, Definition::Planned(rule), kernel, samples, bound).batched(batching);
     }
 
     /// Also enters `name_`, which copies the result to its first argument. The same kernel serves it.
     pub(super) fn with_in_place(mut self) {
-        let &mut Operator { ref schema, definition, kernel, samples, bound, random, .. } =
-            self.operator();
+        let &mut Operator {
+            ref schema, definition, kernel, samples, bound, batching, random, ..
+        } = self.operator();
         let (Definition::Planned(rule), schema) = (definition, schema.in_place(None)) else {
             return;
         };
         self.0
             .insert(schema, Definition::InPlace(rule), kernel, samples, bound)
+            .batched(batching)
             .operator()
             .random = random;
     }

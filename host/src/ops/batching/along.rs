@@ -28,7 +28,7 @@ fn first_rank(call: Call<'_>) -> usize {
 }
 
 /// Its tensors have one rank, where a single element counts as a vector.
-pub(super) fn dims(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn dims(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let rank = first_rank(call).max(1);
     if call.tensors().any(|tensor| tensor.rank().max(1) != rank) {
         return Ok(None);
@@ -36,11 +36,11 @@ pub(super) fn dims(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, rank, |_, tensor| tensor.padded_to(rank)?.reveal(call.level))
 }
 
-pub(super) fn stack(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn stack(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, first_rank(call) + 1, |_, tensor| tensor.reveal(call.level))
 }
 
-pub(super) fn select_scatter(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn select_scatter(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, first_rank(call), |_, tensor| tensor.reveal(call.level))
 }
 
@@ -60,7 +60,7 @@ fn spread(index: &Tensor, like: &Tensor, dim: i64) -> Result<Tensor> {
     index.to_dtype(DType::I64)?.reshape(&line)?.expand(&shape)
 }
 
-pub(super) fn index_select(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_select(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let (source, dim, index): (&Tensor, i64, &Tensor) = call.args.unpack()?;
     if !index.has_level(call.level) {
         return with_shared_index(call);
@@ -70,7 +70,7 @@ pub(super) fn index_select(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     Ok(Some(vec![if source.rank() == 0 { picked.reshape(&[])? } else { picked }.into()]))
 }
 
-pub(super) fn index_add(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_add(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let (target, dim, index, source, alpha): (&Tensor, i64, &Tensor, &Tensor, Scalar) =
         call.args.unpack()?;
     if !index.has_level(call.level) {
@@ -90,7 +90,7 @@ pub(super) fn index_add(call: Call<'_>) -> Result<Option<Vec<Value>>> {
 
 /// The example's number is one more index, in front. It declines masks, and a dimension that is
 /// skipped before the last index.
-pub(super) fn index_put(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_put(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let (target, mut indices, values, accumulate): (&Tensor, Vec<Option<&Tensor>>, &Tensor, bool) =
         call.args.unpack()?;
     while indices.pop_if(|index| index.is_none()).is_some() {}

@@ -1,18 +1,19 @@
 //! Calls that have a batched tensor among their arguments.
 //!
 //! A view needs no rule, and pointwise operators share one. Any other call is validated as one
-//! example's, and then offered to the rules of its operator's [`families`]. A rule takes only the
+//! example's, and then offered to the rules in its operator's entry. A rule takes only the
 //! innermost level, and the calls that it makes take the others. What no rule takes is a loop.
 
-mod along;
-mod families;
-mod leading;
+pub(super) mod along;
+mod composite;
+pub(super) mod leading;
 mod lists;
 mod looped;
-mod products;
+pub(super) mod products;
 #[cfg(test)]
 mod tests;
 
+pub(super) use composite::defined;
 pub(super) use lists::call as foreach;
 pub(crate) use looped::undone_on_failure;
 
@@ -24,7 +25,7 @@ use crate::{DType, Error, Result, Tensor, Value, custom, router};
 
 /// A valid call, and the innermost level of its tensors.
 #[derive(Clone, Copy)]
-struct Call<'a> {
+pub(super) struct Call<'a> {
     operator: &'static Operator,
     args: Args<'a>,
     level: &'a Level,
@@ -33,7 +34,7 @@ struct Call<'a> {
 }
 
 /// Gives the results, in any strides and perhaps a wider dtype, or declines having written nothing.
-type Rule = fn(Call<'_>) -> Result<Option<Vec<Value>>>;
+pub(super) type Rule = fn(Call<'_>) -> Result<Option<Vec<Value>>>;
 
 #[cold]
 pub(super) fn call(operator: &'static Operator, args: Args<'_>) -> Result<Vec<Value>> {
@@ -73,7 +74,7 @@ fn by_rule(
     };
     let call = Call { operator, args, level, specs };
     let on_meta = device.is_meta() && args.device.is_meta();
-    for rule in if on_meta { &[without_data as Rule] } else { families::rules(operator) } {
+    for rule in if on_meta { &[without_data as Rule] } else { operator.batching } {
         if let Some(results) = rule(call)? {
             let conformed =
                 specs.iter().zip(results).map(|(spec, it)| call.conform(spec, it, levels));

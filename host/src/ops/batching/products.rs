@@ -8,7 +8,7 @@ use crate::value::read;
 use crate::{Result, Tensor, Value};
 
 /// One broadcasting product. With a shared matrix on either side of a vector, it is a tall one.
-pub(super) fn matmul(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn matmul(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let ((a, b), level): ((&Tensor, &Tensor), _) = (call.args.unpack()?, call.level);
     let [Spec::Tensor { layout, .. }] = call.specs else { return Ok(None) };
     let product = if !a.has_level(level) && a.rank() <= 2 && b.rank() == 1 {
@@ -26,7 +26,7 @@ pub(super) fn matmul(call: Call<'_>) -> Result<Option<Vec<Value>>> {
 }
 
 /// Each example becomes groups of its own in one convolution, or in its backward pass.
-pub(super) fn grouped(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn grouped(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     let (Some(groups), size) = (call.slot(&["groups"]), call.level.size()) else { return Ok(None) };
     let mut values = call.arguments(|name, tensor| match name {
         "weight" | "bias" => fold(call, tensor),

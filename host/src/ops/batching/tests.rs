@@ -2,7 +2,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::families;
 use crate::ops::table::Definition;
 use crate::ops::{Bound, Operator, Sampler};
 use crate::vmap::trial::{Trial, difference};
@@ -15,7 +14,7 @@ fn seeds() -> u64 {
 
 fn has_rule(operator: &Operator) -> bool {
     match operator.definition {
-        Definition::Planned(_) | Definition::InPlace(_) => !families::rules(operator).is_empty(),
+        Definition::Planned(_) | Definition::InPlace(_) => !operator.batching.is_empty(),
         // Those forms read their numbers from a tensor.
         Definition::Foreach(_) => {
             !operator.schema.arguments.iter().any(|it| it.name == "scalars" && it.ty == "Tensor")
@@ -148,13 +147,4 @@ fn every_other_rule_equals_loop_and_stack_without_looping() {
 #[test]
 fn so_does_an_operator_without_a_rule() {
     equals_loop_and_stack(|operator| !is_pointwise(operator) && !has_rule(operator), 1);
-}
-
-#[test]
-fn every_name_in_a_family_is_an_operators() {
-    for name in families::names() {
-        let in_place =
-            name.split_once('.').map_or(format!("{name}_"), |(a, b)| format!("{a}_.{b}"));
-        assert!(Operator::named(name).or(Operator::named(&in_place)).is_ok(), "{name}");
-    }
 }

@@ -8,6 +8,7 @@ use super::product::split_batch;
 use super::reduce::finish;
 use crate::error::{ensure, invalid};
 use crate::layout::broadcast;
+use crate::ops::batching::defined;
 use crate::ops::norm::Order;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -18,9 +19,14 @@ use crate::{DType, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     let cdist = "_cdist_forward(Tensor x1, Tensor x2, float p, int? compute_mode) -> Tensor";
-    table.define(cdist, plan_cdist, sample_cdist, Bound::Sums);
+    table
+        .define(cdist, plan_cdist, sample_cdist, Bound::Sums)
+        .means("Gives the p-norm distance from each row of x1 to each row of x2.")
+        .batched(&[defined]);
     let pdist = "_pdist_forward(Tensor self, float p=2.) -> Tensor";
-    table.define(pdist, plan_pdist, sample_pdist, Bound::Sums);
+    table
+        .define(pdist, plan_pdist, sample_pdist, Bound::Sums)
+        .means("Gives the p-norm distance between each pair of rows of self.");
 }
 
 fn order(p: f64) -> Result<Order> {

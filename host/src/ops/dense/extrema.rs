@@ -6,50 +6,86 @@ use opdock_plugin::Reduction::{self, Max, Min};
 use super::reduce::{Span, sample_dim, sample_dims, sample_whole};
 use crate::error::ensure;
 use crate::layout::Dims;
-use crate::ops::sample::{Samples, values};
-use crate::ops::{Bound, Plan, Rule, Sampler, Table};
+use crate::ops::batching::{along, defined};
+use crate::ops::sample::values;
+use crate::ops::{Bound, Plan, Sampler, Table};
 use crate::program::Builder;
 use crate::promote::DTypes;
 use crate::{DType, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    let extrema: [(_, Rule, Samples); 8] = [
-        ("max(Tensor self) -> Tensor", |args| plan_values(Span::whole(args)?, Max), sample_whole),
-        ("min(Tensor self) -> Tensor", |args| plan_values(Span::whole(args)?, Min), sample_whole),
-        (
+    table
+        .define(
+            "max(Tensor self) -> Tensor",
+            |args| plan_values(Span::whole(args)?, Max),
+            sample_whole,
+            Bound::Exact,
+        )
+        .means("Gives the largest element.")
+        .batched(&[defined]);
+    table
+        .define(
+            "min(Tensor self) -> Tensor",
+            |args| plan_values(Span::whole(args)?, Min),
+            sample_whole,
+            Bound::Exact,
+        )
+        .means("Gives the smallest element.")
+        .batched(&[defined]);
+    table
+        .define(
             "amax(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
             |args| plan_values(Span::along(args)?, Max),
             sample_dims,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives the largest elements over the given dimensions.")
+        .batched(&[along::dims, defined]);
+    table
+        .define(
             "amin(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
             |args| plan_values(Span::along(args)?, Min),
             sample_dims,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives the smallest elements over the given dimensions.")
+        .batched(&[along::dims, defined]);
+    table
+        .define(
             "argmax(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
             |args| plan_indices(Span::along(args)?, Max),
             sample_optional_dim,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives the index of the largest element, along dim or in the flattened tensor.")
+        .batched(&[along::dims, defined]);
+    table
+        .define(
             "argmin(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
             |args| plan_indices(Span::along(args)?, Min),
             sample_optional_dim,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives the index of the smallest element, along dim or in the flattened tensor.")
+        .batched(&[along::dims, defined]);
+    table
+        .define(
             "max.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
             |args| plan_both(Span::along(args)?, Max),
             sample_dim,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives the largest elements along dim, and their indices.")
+        .batched(&[along::dims]);
+    table
+        .define(
             "min.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
             |args| plan_both(Span::along(args)?, Min),
             sample_dim,
-        ),
-    ];
-    for (schema, rule, samples) in extrema {
-        table.define(schema, rule, samples, Bound::Exact);
-    }
+            Bound::Exact,
+        )
+        .means("Gives the smallest elements along dim, and their indices.")
+        .batched(&[along::dims]);
 }
 
 fn check_candidates(span: &Span<'_>) -> Result<()> {

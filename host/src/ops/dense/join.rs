@@ -5,28 +5,52 @@ use smallvec::{SmallVec, smallvec};
 
 use crate::error::ensure;
 use crate::layout::{Dims, Layout, axis};
+use crate::ops::batching::{along, leading};
 use crate::ops::foreach::list_length;
-use crate::ops::sample::{Samples, values};
-use crate::ops::{Args, Bound, Plan, Rule, Sampler, Spec, Table};
+use crate::ops::sample::values;
+use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Graph, Store};
 use crate::promote::promote;
 use crate::router::{Group, Schedule};
 use crate::{DType, MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    let joins: [(_, Rule, Samples); 5] = [
-        ("cat(Tensor[] tensors, int dim=0) -> Tensor", plan_cat, sample_cat),
-        ("stack(Tensor[] tensors, int dim=0) -> Tensor", plan_stack, sample_stack),
-        ("repeat(Tensor self, SymInt[] repeats) -> Tensor", plan_repeat, sample_repeat),
-        (
+    table
+        .define("cat(Tensor[] tensors, int dim=0) -> Tensor", plan_cat, sample_cat, Bound::Exact)
+        .means("Joins tensors along a dimension that they have.")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "stack(Tensor[] tensors, int dim=0) -> Tensor",
+            plan_stack,
+            sample_stack,
+            Bound::Exact,
+        )
+        .means("Joins tensors of one shape along a new dimension.")
+        .batched(&[along::stack]);
+    table
+        .define(
+            "repeat(Tensor self, SymInt[] repeats) -> Tensor",
+            plan_repeat,
+            sample_repeat,
+            Bound::Exact,
+        )
+        .means("Tiles self the given number of times along each dimension.")
+        .batched(&[leading::repeat]);
+    table
+        .define(
             "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
             |args| {
                 let (dim, index) = args.skip(2).unpack()?;
                 plan_replaced(args, move |layout| layout.select(dim, index))
             },
             sample_select,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Gives self with src in place of one position along dim.")
+        .batched(&[along::select_scatter]);
+    table
+        .define(
             "slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1) -> Tensor",
             |args| {
                 let (dim, start, end, step): (_, Option<_>, Option<_>, _) =
@@ -35,11 +59,10 @@ pub(super) fn define(table: &mut Table) {
                 plan_replaced(args, move |layout| layout.slice(dim, start, end, step))
             },
             sample_slice,
-        ),
-    ];
-    for (schema, rule, samples) in joins {
-        table.define(schema, rule, samples, Bound::Exact);
-    }
+            Bound::Exact,
+        )
+        .means("Gives self with src in place of a slice along dim.")
+        .batched(&[along::dims]);
 }
 
 fn common_dtype(tensors: &[&Tensor]) -> Result<DType> {

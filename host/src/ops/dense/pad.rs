@@ -4,53 +4,83 @@
 use super::rearrange::remap;
 use crate::error::ensure;
 use crate::layout::{Dims, Layout};
-use crate::ops::sample::{Samples, values};
-use crate::ops::{Args, Bound, Plan, Rule, Sampler, Spec, Table};
+use crate::ops::batching::leading;
+use crate::ops::sample::values;
+use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::promote::DTypes;
 use crate::{Result, Scalar, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     use Border::{Reflect, Replicate};
-    let pads: [(_, Rule, Samples); 7] = [
-        (
+    table
+        .define(
             "constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
             plan_constant,
             sample_constant,
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Pads the last dimensions with value, or crops them where pad is negative.")
+        .batched(&[leading::first]);
+    table
+        .define(
             "reflection_pad1d(Tensor self, SymInt[2] padding) -> Tensor",
             |args| plan_border(args, 1, Reflect),
             |s| sample_border(s, 1),
-        ),
-        (
+            Bound::Exact,
+        )
+        .means(
+            "Pads the spatial dimensions with the mirror image of the elements next to each edge.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
             "reflection_pad2d(Tensor self, SymInt[4] padding) -> Tensor",
             |args| plan_border(args, 2, Reflect),
             |s| sample_border(s, 2),
-        ),
-        (
+            Bound::Exact,
+        )
+        .means(
+            "Pads the spatial dimensions with the mirror image of the elements next to each edge.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
             "reflection_pad3d(Tensor self, SymInt[6] padding) -> Tensor",
             |args| plan_border(args, 3, Reflect),
             |s| sample_border(s, 3),
-        ),
-        (
+            Bound::Exact,
+        )
+        .means(
+            "Pads the spatial dimensions with the mirror image of the elements next to each edge.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
             "replication_pad1d(Tensor self, SymInt[2] padding) -> Tensor",
             |args| plan_border(args, 1, Replicate),
             |s| sample_border(s, 1),
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Pads the spatial dimensions by repeating the elements on each edge.")
+        .batched(&[leading::folded]);
+    table
+        .define(
             "replication_pad2d(Tensor self, SymInt[4] padding) -> Tensor",
             |args| plan_border(args, 2, Replicate),
             |s| sample_border(s, 2),
-        ),
-        (
+            Bound::Exact,
+        )
+        .means("Pads the spatial dimensions by repeating the elements on each edge.")
+        .batched(&[leading::folded]);
+    table
+        .define(
             "replication_pad3d(Tensor self, SymInt[6] padding) -> Tensor",
             |args| plan_border(args, 3, Replicate),
             |s| sample_border(s, 3),
-        ),
-    ];
-    for (schema, rule, samples) in pads {
-        table.define(schema, rule, samples, Bound::Exact);
-    }
+            Bound::Exact,
+        )
+        .means("Pads the spatial dimensions by repeating the elements on each edge.")
+        .batched(&[leading::folded]);
 }
 
 #[derive(Clone, Copy, PartialEq)]

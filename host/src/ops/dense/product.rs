@@ -3,48 +3,81 @@
 
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, broadcast};
+use crate::ops::batching::{defined, leading, products};
 use crate::ops::core::{self, wide};
 use crate::ops::foreach::{at_entry, list_length};
-use crate::ops::sample::Samples;
 use crate::ops::sample::values;
-use crate::ops::{Args, Bound, Plan, Rule, Sampler, Spec, Table, call};
+use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call};
 use crate::program::Builder;
 use crate::promote::DTypes;
 use crate::{Result, Scalar, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    let products: [(_, Rule, Samples); 7] = [
-        (
+    table
+        .define(
             "mm(Tensor self, Tensor mat2) -> Tensor",
             |args| plan_product(args, 2),
             |s| Ok(sample_factors(s, &[])?.map(Value::from).into()),
-        ),
-        (
+            Bound::Sums,
+        )
+        .means("Multiplies two matrices.")
+        .batched(&[products::matmul]);
+    table
+        .define(
             "bmm(Tensor self, Tensor mat2) -> Tensor",
             |args| plan_product(args, 3),
             |s| Ok(sample_batched(s)?.map(Value::from).into()),
-        ),
-        (
+            Bound::Sums,
+        )
+        .means("Multiplies two batches of matrices, pair by pair.")
+        .batched(&[products::matmul]);
+    table
+        .define(
             "addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
             |args| plan_added(args, 2, ["mat1", "mat2"]),
             |s| sample_factors(s, &[]).and_then(|factors| sample_added(s, factors)),
-        ),
-        (
+            Bound::Sums,
+        )
+        .means("Computes beta * self + alpha * (mat1 @ mat2).")
+        .batched(&[defined]);
+    table
+        .define(
             "baddbmm(Tensor self, Tensor batch1, Tensor batch2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
             |args| plan_added(args, 3, ["batch1", "batch2"]),
             |s| sample_batched(s).and_then(|factors| sample_added(s, factors)),
-        ),
-        ("_foreach_mm(Tensor[] self, Tensor[] mat2) -> Tensor[]", plan_list, sample_list),
-        ("matmul(Tensor self, Tensor other) -> Tensor", plan_matmul, sample_matmul),
-        (
+            Bound::Sums,
+        )
+        .means("Computes beta * self + alpha * (batch1 @ batch2) for each matrix of a batch.")
+        .batched(&[defined]);
+    table
+        .define(
+            "_foreach_mm(Tensor[] self, Tensor[] mat2) -> Tensor[]",
+            plan_list,
+            sample_list,
+            Bound::Sums,
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "matmul(Tensor self, Tensor other) -> Tensor",
+            plan_matmul,
+            sample_matmul,
+            Bound::Sums,
+        )
+        .means(
+            "Multiplies vectors, matrices or batches of them, and broadcasts the batch \
+             dimensions.",
+        )
+        .batched(&[products::matmul]);
+    table
+        .define(
             "linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor",
             plan_linear,
             sample_linear,
-        ),
-    ];
-    for (schema, rule, samples) in products {
-        table.define(schema, rule, samples, Bound::Sums);
-    }
+            Bound::Sums,
+        )
+        .means("Applies a fully connected layer: input times the transpose of weight, plus bias.")
+        .batched(&[leading::first, defined]);
 }
 
 /// The shape of a broadcasting product, in which a vector loses its dimension.

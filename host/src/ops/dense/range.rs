@@ -11,12 +11,14 @@ use crate::value::read;
 use crate::{DType, Result, Scalar, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "arange(Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
-        |args| plan_range(args.skip(1), [0.into(), read(args.values, 0)?, 1.into()]),
-        |s| Ok(values![s.int(0..=s.size), s.dtype]),
-        Bound::Propagated,
-    );
+    table
+        .define(
+            "arange(Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
+            |args| plan_range(args.skip(1), [0.into(), read(args.values, 0)?, 1.into()]),
+            |s| Ok(values![s.int(0..=s.size), s.dtype]),
+            Bound::Propagated,
+        )
+        .means("Makes a vector of evenly spaced numbers, from start up to but not including end.");
     table.define(
         "arange.start(Scalar start, Scalar end, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor",
         |args| plan_range(args.skip(2), [read(args.values, 0)?, read(args.values, 1)?, 1.into()]),

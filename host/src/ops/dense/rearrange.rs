@@ -3,6 +3,7 @@
 use super::reduce::sample_subset;
 use crate::error::ensure;
 use crate::layout::{Dims, Layout, axes};
+use crate::ops::batching::{along, defined, leading};
 use crate::ops::core::gather;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -10,14 +11,21 @@ use crate::program::{Builder, Expr};
 use crate::{DType, MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define("flip(Tensor self, int[] dims) -> Tensor", plan_flip, sample_flip, Bound::Exact);
+    table
+        .define("flip(Tensor self, int[] dims) -> Tensor", plan_flip, sample_flip, Bound::Exact)
+        .means("Reverses the order of the elements along the given dimensions.")
+        .batched(&[along::dims, defined]);
     let tril = "tril(Tensor self, SymInt diagonal=0) -> Tensor";
     table
         .define(tril, |args| plan_triangle(args, true), sample_triangle, Bound::Exact)
+        .means("Keeps the lower triangle of each matrix, up to that diagonal, and zeroes the rest.")
+        .batched(&[leading::first])
         .with_in_place();
     let triu = "triu(Tensor self, SymInt diagonal=0) -> Tensor";
     table
         .define(triu, |args| plan_triangle(args, false), sample_triangle, Bound::Exact)
+        .means("Keeps the upper triangle of each matrix, from that diagonal, and zeroes the rest.")
+        .batched(&[leading::first])
         .with_in_place();
 }
 

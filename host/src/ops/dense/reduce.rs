@@ -4,92 +4,140 @@ use opdock_plugin::Reduction::{self, Max, Min, Product, Sum};
 
 use crate::error::ensure;
 use crate::layout::{Dims, axes};
+use crate::ops::batching::{along, defined};
 use crate::ops::core::{near_one, wide};
 use crate::ops::norm::Order;
-use crate::ops::sample::{Samples, values};
-use crate::ops::{Args, Bound, Plan, Rule, Sampler, Spec, Table};
+use crate::ops::sample::values;
+use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, Expr};
 use crate::promote::DTypes;
 use crate::value::read;
 use crate::{DType, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "sum(Tensor self, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_total(Span::whole(args)?, Sum, read(args.values, 1)?),
-        sample_whole,
-        Bound::Sums,
-    );
-    table.define(
-        "sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_total(Span::along(args)?, Sum, read(args.values, 3)?),
-        sample_dims,
-        Bound::Sums,
-    );
-    table.define(
-        "prod(Tensor self, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_total(Span::whole(args)?, Product, read(args.values, 1)?),
-        |s| Ok(values![sample_factors(s)?]),
-        Bound::Sums,
-    );
-    table.define(
-        "prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_total(Span::along(args)?, Product, read(args.values, 3)?),
-        |s| sample_factors(s).map(|factors| values![&factors, s.dim(factors.rank()), s.flag()]),
-        Bound::Sums,
-    );
-    table.define(
-        "mean(Tensor self, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_mean(Span::whole(args)?, read(args.values, 1)?),
-        sample_whole,
-        Bound::Sums,
-    );
-    table.define(
-        "mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_mean(Span::along(args)?, read(args.values, 3)?),
-        sample_dims,
-        Bound::Sums,
-    );
-    table.define(
-        "var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor",
-        plan_variance,
-        |s| sample_with_number(s, 2, &[0.0, 1.0, 0.5]),
-        Bound::Sums,
-    );
-    table.define(
-        "linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
-        plan_norm,
-        |s| sample_with_number(s, 1, &[2.0, 2.0, 1.0, 0.0, 3.0, f64::INFINITY, f64::NEG_INFINITY]),
-        Bound::Sums,
-    );
+    table
+        .define(
+            "sum(Tensor self, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_total(Span::whole(args)?, Sum, read(args.values, 1)?),
+            sample_whole,
+            Bound::Sums,
+        )
+        .means("Adds up the elements, over all dimensions or the given ones.")
+        .batched(&[defined]);
+    table
+        .define(
+            "sum.dim_IntList(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_total(Span::along(args)?, Sum, read(args.values, 3)?),
+            sample_dims,
+            Bound::Sums,
+        )
+        .batched(&[along::dims, defined]);
+    table
+        .define(
+            "prod(Tensor self, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_total(Span::whole(args)?, Product, read(args.values, 1)?),
+            |s| Ok(values![sample_factors(s)?]),
+            Bound::Sums,
+        )
+        .means("Multiplies the elements, over all dimensions or the given one.")
+        .batched(&[defined]);
+    table
+        .define(
+            "prod.dim_int(Tensor self, int dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_total(Span::along(args)?, Product, read(args.values, 3)?),
+            |s| sample_factors(s).map(|factors| values![&factors, s.dim(factors.rank()), s.flag()]),
+            Bound::Sums,
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "mean(Tensor self, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_mean(Span::whole(args)?, read(args.values, 1)?),
+            sample_whole,
+            Bound::Sums,
+        )
+        .means("Averages the elements, over all dimensions or the given ones.")
+        .batched(&[defined]);
+    table
+        .define(
+            "mean.dim(Tensor self, int[1]? dim, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_mean(Span::along(args)?, read(args.values, 3)?),
+            sample_dims,
+            Bound::Sums,
+        )
+        .batched(&[along::dims, defined]);
+    table
+        .define(
+            "var.correction(Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False) -> Tensor",
+            plan_variance,
+            |s| sample_with_number(s, 2, &[0.0, 1.0, 0.5]),
+            Bound::Sums,
+        )
+        .means(
+            "Gives the variance over the given dimensions, dividing by their size less \
+             correction.",
+        )
+        .batched(&[along::dims, defined]);
+    table
+        .define(
+            "linalg_vector_norm(Tensor self, Scalar ord=2, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None) -> Tensor",
+            plan_norm,
+            |s| sample_with_number(s, 1, &[2.0, 2.0, 1.0, 0.0, 3.0, f64::INFINITY, f64::NEG_INFINITY]),
+            Bound::Sums,
+        )
+        .means("Gives the vector norm of order ord over the given dimensions.")
+        .batched(&[along::dims, defined]);
 
-    let logical: [(_, Rule, Samples); 6] = [
-        ("all(Tensor self) -> Tensor", |args| plan_logical(Span::whole(args)?, Min), sample_whole),
-        ("any(Tensor self) -> Tensor", |args| plan_logical(Span::whole(args)?, Max), sample_whole),
-        (
+    table
+        .define(
+            "all(Tensor self) -> Tensor",
+            |args| plan_logical(Span::whole(args)?, Min),
+            sample_whole,
+            Bound::Exact,
+        )
+        .means("Tells whether every element is nonzero, over all dimensions or the given ones.")
+        .batched(&[defined]);
+    table
+        .define(
+            "any(Tensor self) -> Tensor",
+            |args| plan_logical(Span::whole(args)?, Max),
+            sample_whole,
+            Bound::Exact,
+        )
+        .means("Tells whether some element is nonzero, over all dimensions or the given ones.")
+        .batched(&[defined]);
+    table
+        .define(
             "all.dim(Tensor self, int dim, bool keepdim=False) -> Tensor",
             |args| plan_logical(Span::along(args)?, Min),
             sample_dim,
-        ),
-        (
+            Bound::Exact,
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
             "any.dim(Tensor self, int dim, bool keepdim=False) -> Tensor",
             |args| plan_logical(Span::along(args)?, Max),
             sample_dim,
-        ),
-        (
+            Bound::Exact,
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
             "all.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor",
             |args| plan_logical(Span::along_just(args)?, Min),
             sample_dims,
-        ),
-        (
+            Bound::Exact,
+        )
+        .batched(&[along::dims, defined]);
+    table
+        .define(
             "any.dims(Tensor self, int[]? dim=None, bool keepdim=False) -> Tensor",
             |args| plan_logical(Span::along_just(args)?, Max),
             sample_dims,
-        ),
-    ];
-    for (schema, rule, samples) in logical {
-        table.define(schema, rule, samples, Bound::Exact);
-    }
+            Bound::Exact,
+        )
+        .batched(&[along::dims, defined]);
 }
 
 /// A tensor, and the dimensions along which it is reduced.

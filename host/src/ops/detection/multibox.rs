@@ -12,14 +12,19 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "multibox_detection(Tensor cls_prob, Tensor loc_pred, Tensor anchors, bool clip=True, \
-         float threshold=0.01, float nms_threshold=0.5, bool force_suppress=False, \
-         float[] variances=[0.1, 0.1, 0.2, 0.2]) -> Tensor",
-        plan_detection,
-        sample_detection,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "multibox_detection(Tensor cls_prob, Tensor loc_pred, Tensor anchors, bool clip=True, \
+             float threshold=0.01, float nms_threshold=0.5, bool force_suppress=False, \
+             float[] variances=[0.1, 0.1, 0.2, 0.2]) -> Tensor",
+            plan_detection,
+            sample_detection,
+            Bound::Sums,
+        )
+        .means(
+            "Turns an SSD detector's class probabilities and offsets from anchors into boxes, and \
+             suppresses those that overlap.",
+        );
 }
 
 fn plan_detection(args: Args<'_>) -> Result<Plan<'_>> {

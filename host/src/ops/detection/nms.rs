@@ -26,7 +26,10 @@ const EARLIER: i64 = 1 << WORD;
 
 pub(super) fn define(table: &mut Table) {
     let nms = "nms(Tensor dets, Tensor scores, float iou_threshold) -> Tensor";
-    table.define(nms, plan_nms, sample_nms, Bound::Exact);
+    table.define(nms, plan_nms, sample_nms, Bound::Exact).means(
+        "Suppresses each box that overlaps a kept box of higher score by more than \
+             iou_threshold, and gives the indices of the rest.",
+    );
 }
 
 fn plan_nms(args: Args<'_>) -> Result<Plan<'_>> {

@@ -10,12 +10,17 @@ use crate::program::Builder;
 use crate::{Result, Tensor, Value, layout};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "multibox_prior(int height, int width, float[] sizes, float[] ratios, bool clip=False) -> Tensor",
-        plan_prior,
-        sample_prior,
-        Bound::Propagated,
-    );
+    table
+        .define(
+            "multibox_prior(int height, int width, float[] sizes, float[] ratios, bool clip=False) -> Tensor",
+            plan_prior,
+            sample_prior,
+            Bound::Propagated,
+        )
+        .means(
+            "Makes the anchor boxes of an SSD detector, of the given sizes and ratios, for each \
+             cell of a feature map.",
+        );
 }
 
 fn plan_prior(args: Args<'_>) -> Result<Plan<'_>> {

@@ -12,14 +12,19 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value, layout};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "proposal(Tensor cls_prob, Tensor bbox_pred, Tensor im_info, float[] scales, float[] ratios, \
-         int feature_stride, float threshold, int rpn_pre_nms_top_n, int rpn_post_nms_top_n, \
-         int rpn_min_size) -> Tensor",
-        plan_proposal,
-        sample_proposal,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "proposal(Tensor cls_prob, Tensor bbox_pred, Tensor im_info, float[] scales, float[] ratios, \
+             int feature_stride, float threshold, int rpn_pre_nms_top_n, int rpn_post_nms_top_n, \
+             int rpn_min_size) -> Tensor",
+            plan_proposal,
+            sample_proposal,
+            Bound::Sums,
+        )
+        .means(
+            "Turns a region proposal network's scores and offsets from anchors into the best \
+             boxes, and suppresses those that overlap.",
+        );
 }
 
 /// The arguments that are the same for every image.

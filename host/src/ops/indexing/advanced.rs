@@ -9,6 +9,7 @@ use super::selection::{INDEX_DTYPES, Selection, strides_around};
 use super::update::{Form, Merge};
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Layout, broadcast, count};
+use crate::ops::batching::{along, defined};
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call};
@@ -16,7 +17,10 @@ use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     let index = "index.Tensor(Tensor self, Tensor?[] indices) -> Tensor";
-    table.define(index, plan_index, sample_index, Bound::Exact);
+    table
+        .define(index, plan_index, sample_index, Bound::Exact)
+        .means("Reads self[indices], by tensors of indices or masks.")
+        .batched(&[defined]);
     table
         .define(
             "index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
@@ -24,6 +28,11 @@ pub(super) fn define(table: &mut Table) {
             sample_index_put,
             Bound::Sums,
         )
+        .means(
+            "Gives self with values written to self[indices], or added there if accumulate is \
+             set.",
+        )
+        .batched(&[along::index_put])
         .with_in_place_rule(|args| plan_index_put(args, Form::InPlace));
 }
 

@@ -6,6 +6,7 @@ use super::draw;
 use super::lines::{dimensioned, resized};
 use super::selection::{INDEX_DTYPES, Selection};
 use crate::error::ensure;
+use crate::ops::batching::along;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -13,9 +14,15 @@ use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     let gather = "gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor";
-    table.define(gather, plan_gather, sample_gather, Bound::Exact);
+    table
+        .define(gather, plan_gather, sample_gather, Bound::Exact)
+        .means("Picks an element of self along dim for each element of index.")
+        .batched(&[along::dims]);
     let index_select = "index_select(Tensor self, int dim, Tensor index) -> Tensor";
-    table.define(index_select, plan_index_select, sample_index_select, Bound::Exact);
+    table
+        .define(index_select, plan_index_select, sample_index_select, Bound::Exact)
+        .means("Picks whole slices of self along dim, by a vector of indices.")
+        .batched(&[along::index_select]);
 }
 
 /// Refuses an index that has another rank than `tensor`, or is larger outside of `free_dim`. As in

@@ -12,12 +12,27 @@ use crate::program::{Builder, Expr};
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define("nonzero(Tensor self) -> Tensor", plan_nonzero, sample_nonzero, Bound::Exact);
-    table.define("argwhere(Tensor self) -> Tensor", plan_argwhere, sample_nonzero, Bound::Exact);
+    table
+        .define("nonzero(Tensor self) -> Tensor", plan_nonzero, sample_nonzero, Bound::Exact)
+        .means(
+            "Gives a row of coordinates for each nonzero element. The number of rows depends on \
+             the data.",
+        );
+    table
+        .define("argwhere(Tensor self) -> Tensor", plan_argwhere, sample_nonzero, Bound::Exact)
+        .means(
+            "Gives a row of coordinates for each nonzero element. The number of rows depends on \
+             the data.",
+        );
     let select = "masked_select(Tensor self, Tensor mask) -> Tensor";
-    table.define(select, plan_masked_select, sample_masked, Bound::Exact);
+    table.define(select, plan_masked_select, sample_masked, Bound::Exact).means(
+        "Gives a vector of the elements where mask is true. Its length depends on the data.",
+    );
     let scatter = "masked_scatter(Tensor self, Tensor mask, Tensor source) -> Tensor";
-    table.define(scatter, plan_masked_scatter, sample_masked_scatter, Bound::Exact).with_in_place();
+    table
+        .define(scatter, plan_masked_scatter, sample_masked_scatter, Bound::Exact)
+        .means("Gives self with consecutive elements of source in the places where mask is true.")
+        .with_in_place();
 }
 
 /// A vector of the row-major positions of the elements that are not zero.

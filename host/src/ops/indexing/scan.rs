@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Reduction};
 use super::draw;
 use super::lines::along;
 use crate::error::ensure;
+use crate::ops::batching::along;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call, core};
 use crate::program::Builder;
@@ -19,6 +20,8 @@ pub(super) fn define(table: &mut Table) {
             sample_sum,
             Bound::Sums,
         )
+        .means("Gives the running sum along dim.")
+        .batched(&[along::dims])
         .with_in_place_rule(|args| {
             plan_in_place(args, |x, dim| call!("cumsum", x, dim, x.dtype()))
         });
@@ -29,27 +32,38 @@ pub(super) fn define(table: &mut Table) {
             sample_product,
             Bound::Sums,
         )
+        .means("Gives the running product along dim.")
+        .batched(&[along::dims])
         .with_in_place_rule(|args| {
             plan_in_place(args, |x, dim| call!("cumprod", x, dim, x.dtype()))
         });
-    table.define(
-        "exclusive_cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
-        |args| plan_scan(args, exclusive_sum),
-        sample_sum,
-        Bound::Sums,
-    );
-    table.define(
-        "cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)",
-        |args| plan_extremes(args, Reduction::Max),
-        sample_extremes,
-        Bound::Exact,
-    );
-    table.define(
-        "cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)",
-        |args| plan_extremes(args, Reduction::Min),
-        sample_extremes,
-        Bound::Exact,
-    );
+    table
+        .define(
+            "exclusive_cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+            |args| plan_scan(args, exclusive_sum),
+            sample_sum,
+            Bound::Sums,
+        )
+        .means("Gives the sum of the elements before each one along dim, starting with zero.")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "cummax(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+            |args| plan_extremes(args, Reduction::Max),
+            sample_extremes,
+            Bound::Exact,
+        )
+        .means("Gives the running maximum along dim, and the index of each.")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "cummin(Tensor self, int dim) -> (Tensor values, Tensor indices)",
+            |args| plan_extremes(args, Reduction::Min),
+            sample_extremes,
+            Bound::Exact,
+        )
+        .means("Gives the running minimum along dim, and the index of each.")
+        .batched(&[along::dims]);
 }
 
 /// ATen takes bool only where there is nothing to combine.

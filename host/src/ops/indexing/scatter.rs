@@ -8,6 +8,7 @@ use super::lines::{dimensioned, resized};
 use super::selection::Selection;
 use super::update::{Form, Merge};
 use crate::error::{ensure, invalid};
+use crate::ops::batching::along;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, core};
@@ -23,6 +24,8 @@ pub(super) fn define(table: &mut Table) {
             |s| sample_scatter(s, None),
             Bound::Exact,
         )
+        .means("Gives self with src or value written to the positions along dim that index names.")
+        .batched(&[along::dims])
         .with_in_place_rule(|args| plan_scatter(args, Form::InPlace, Merge::REPLACE));
     table
         .define(
@@ -31,6 +34,7 @@ pub(super) fn define(table: &mut Table) {
             |s| Ok([&sample_scatter(s, Some(Reduction::Sum))?[..3], &[s.number().into()]].concat()),
             Bound::Exact,
         )
+        .batched(&[along::dims])
         .with_in_place_rule(|args| plan_scatter(args, Form::InPlace, Merge::REPLACE));
     table
         .define(
@@ -39,6 +43,8 @@ pub(super) fn define(table: &mut Table) {
             |s| sample_scatter(s, Some(Reduction::Sum)),
             Bound::Sums,
         )
+        .means("Gives self with src added at the positions along dim that index names.")
+        .batched(&[along::dims])
         .with_in_place_rule(|args| plan_scatter(args, Form::InPlace, Merge::ADD));
     table
         .define(
@@ -48,6 +54,11 @@ pub(super) fn define(table: &mut Table) {
             sample_scatter_reduce,
             Bound::Sums,
         )
+        .means(
+            "Gives self with src combined into the positions along dim that index names, by sum, \
+             product, mean, maximum or minimum.",
+        )
+        .batched(&[along::dims])
         .with_in_place_rule(|args| plan_scatter(args, Form::InPlace, named_merge(args)?));
     table
         .define(
@@ -56,6 +67,8 @@ pub(super) fn define(table: &mut Table) {
             sample_index_add,
             Bound::Sums,
         )
+        .means("Gives self with alpha times each slice of source added at its index along dim.")
+        .batched(&[along::index_add])
         .with_in_place_rule(|args| plan_index_add(args, Form::InPlace));
 }
 

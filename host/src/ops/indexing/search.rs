@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Reduction};
 use super::draw;
 use super::lines::{flat, folded, single};
 use crate::error::{ensure, invalid};
+use crate::ops::batching::defined;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, core};
@@ -16,20 +17,25 @@ use crate::{Result, Scalar, Tensor, Value};
 const FEW_TESTS: i64 = 32;
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, \
-         bool right=False, str? side=None, Tensor? sorter=None) -> Tensor",
-        plan_searchsorted,
-        sample_searchsorted,
-        Bound::Exact,
-    );
-    table.define(
-        "isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, \
-         bool invert=False) -> Tensor",
-        plan_isin,
-        sample_isin,
-        Bound::Exact,
-    );
+    table
+        .define(
+            "searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, \
+             bool right=False, str? side=None, Tensor? sorter=None) -> Tensor",
+            plan_searchsorted,
+            sample_searchsorted,
+            Bound::Exact,
+        )
+        .means("Finds where each element of self would go in sorted_sequence to keep it in order.");
+    table
+        .define(
+            "isin.Tensor_Tensor(Tensor elements, Tensor test_elements, *, bool assume_unique=False, \
+             bool invert=False) -> Tensor",
+            plan_isin,
+            sample_isin,
+            Bound::Exact,
+        )
+        .means("Tells whether each of elements occurs in test_elements.")
+        .batched(&[defined]);
 }
 
 /// For each of `values [R, M, 1]`, the length of the prefix of its row of `sequences [R, N, 1]` in

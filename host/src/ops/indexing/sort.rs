@@ -5,48 +5,62 @@ use opdock_plugin::DType;
 use super::draw;
 use super::lines::resized;
 use crate::error::ensure;
+use crate::ops::batching::along;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call, core};
 use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
-        |args| {
-            plan_sort(args, 1, |keys, dim, descending| {
-                call!("sort.stable", keys, true, dim, descending)
-            })
-        },
-        |s| sample_sort(s, false),
-        Bound::Exact,
-    );
-    table.define(
-        "sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> \
-         (Tensor values, Tensor indices)",
-        |args| plan_sort(args, 2, sort),
-        |s| sample_sort(s, true),
-        Bound::Exact,
-    );
-    table.define(
-        "argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
-        |args| plan_argsort(args, 1),
-        |s| sample_sort(s, false),
-        Bound::Exact,
-    );
-    table.define(
-        "argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
-        |args| plan_argsort(args, 2),
-        |s| sample_sort(s, true),
-        Bound::Exact,
-    );
-    table.define(
-        "topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> \
-         (Tensor values, Tensor indices)",
-        plan_topk,
-        sample_topk,
-        Bound::Exact,
-    );
+    table
+        .define(
+            "sort(Tensor self, int dim=-1, bool descending=False) -> (Tensor values, Tensor indices)",
+            |args| {
+                plan_sort(args, 1, |keys, dim, descending| {
+                    call!("sort.stable", keys, true, dim, descending)
+                })
+            },
+            |s| sample_sort(s, false),
+            Bound::Exact,
+        )
+        .means("Sorts along dim, and gives the indices that the values came from.")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "sort.stable(Tensor self, *, bool? stable, int dim=-1, bool descending=False) -> \
+             (Tensor values, Tensor indices)",
+            |args| plan_sort(args, 2, sort),
+            |s| sample_sort(s, true),
+            Bound::Exact,
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "argsort(Tensor self, int dim=-1, bool descending=False) -> Tensor",
+            |args| plan_argsort(args, 1),
+            |s| sample_sort(s, false),
+            Bound::Exact,
+        )
+        .means("Gives the indices that would sort self along dim.")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "argsort.stable(Tensor self, *, bool stable, int dim=-1, bool descending=False) -> Tensor",
+            |args| plan_argsort(args, 2),
+            |s| sample_sort(s, true),
+            Bound::Exact,
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "topk(Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True) -> \
+             (Tensor values, Tensor indices)",
+            plan_topk,
+            sample_topk,
+            Bound::Exact,
+        )
+        .means("Gives the k largest or smallest elements along dim, and their indices.")
+        .batched(&[along::dims]);
 }
 
 type Sort = fn(&Tensor, i64, bool) -> Result<(Tensor, Tensor)>;

@@ -12,20 +12,30 @@ use crate::program::Builder;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) \
-         -> (Tensor, Tensor, Tensor)",
-        plan_unique,
-        sample_unique,
-        Bound::Exact,
-    );
-    table.define(
-        "unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, \
-         int? dim=None) -> (Tensor, Tensor, Tensor)",
-        plan_consecutive,
-        sample_consecutive,
-        Bound::Exact,
-    );
+    table
+        .define(
+            "_unique2(Tensor self, bool sorted=True, bool return_inverse=False, bool return_counts=False) \
+             -> (Tensor, Tensor, Tensor)",
+            plan_unique,
+            sample_unique,
+            Bound::Exact,
+        )
+        .means(
+            "Gives the distinct elements and, if asked, where each element went and how often \
+             each occurs. Their number depends on the data.",
+        );
+    table
+        .define(
+            "unique_consecutive(Tensor self, bool return_inverse=False, bool return_counts=False, \
+             int? dim=None) -> (Tensor, Tensor, Tensor)",
+            plan_consecutive,
+            sample_consecutive,
+            Bound::Exact,
+        )
+        .means(
+            "Keeps the first of each run of equal elements or slices. Their number depends on the \
+             data.",
+        );
 }
 
 /// Which of the optional results the caller asked for.

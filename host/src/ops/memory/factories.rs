@@ -2,8 +2,9 @@
 
 use super::{plan_like, plan_new, sample_any};
 use crate::layout::{Dims, Layout};
+use crate::ops::batching::leading;
 use crate::ops::sample::{Samples, values};
-use crate::ops::{Args, Bound, Plan, Rule, Sampler, Table};
+use crate::ops::{Args, Bound, Plan, Sampler, Table};
 use crate::{DType, Device, Result, Scalar, Tensor, Value};
 
 const OPTIONS: &str =
@@ -12,32 +13,61 @@ const OPTIONS: &str =
 pub(super) fn define(table: &mut Table) {
     let sized: Samples = |s| Ok(values![sample_size(s), s.dtype]);
     let like: Samples = |s| Ok(values![sample_any(s)?]);
-    let factories: [(&str, &str, Rule, Samples); 7] = [
-        ("full", "SymInt[] size, Scalar fill_value", plan_full, |s| {
-            Ok(values![sample_size(s), s.number(), s.dtype])
-        }),
-        ("zeros", "SymInt[] size", |args| plan_sized(args, 0.0), sized),
-        ("ones", "SymInt[] size", |args| plan_sized(args, 1.0), sized),
-        ("scalar_tensor", "Scalar s", plan_scalar, |s| Ok(values![s.number(), s.dtype])),
-        (
-            "full_like",
-            "Tensor self, Scalar fill_value",
+    table
+        .define(
+            schema("full", "SymInt[] size, Scalar fill_value"),
+            plan_full,
+            |s| Ok(values![sample_size(s), s.number(), s.dtype]),
+            Bound::Exact,
+        )
+        .means("Makes a tensor with fill_value in every element.");
+    table
+        .define(schema("zeros", "SymInt[] size"), |args| plan_sized(args, 0.0), sized, Bound::Exact)
+        .means("Makes a tensor of zeros.");
+    table
+        .define(schema("ones", "SymInt[] size"), |args| plan_sized(args, 1.0), sized, Bound::Exact)
+        .means("Makes a tensor of ones.");
+    table
+        .define(
+            schema("scalar_tensor", "Scalar s"),
+            plan_scalar,
+            |s| Ok(values![s.number(), s.dtype]),
+            Bound::Exact,
+        )
+        .means("Makes a 0-dimensional tensor that holds the number s.");
+    table
+        .define(
+            schema("full_like", "Tensor self, Scalar fill_value"),
             |args| plan_full_like(args, 2, args.skip(1).unpack::<(_,)>()?.0),
             |s| Ok(values![sample_any(s)?, s.number()]),
-        ),
-        ("zeros_like", "Tensor self", |args| plan_full_like(args, 1, 0.into()), like),
-        ("ones_like", "Tensor self", |args| plan_full_like(args, 1, 1.into()), like),
-    ];
-    for (name, arguments, rule, samples) in factories {
-        let format =
-            if name.ends_with("_like") { ", MemoryFormat? memory_format=None" } else { "" };
-        table.define(
-            format!("{name}({arguments}, {OPTIONS}{format}) -> Tensor").leak(),
-            rule,
-            samples,
             Bound::Exact,
-        );
-    }
+        )
+        .means("Makes a tensor with the shape of self and fill_value in every element.")
+        .batched(&[leading::first]);
+    table
+        .define(
+            schema("zeros_like", "Tensor self"),
+            |args| plan_full_like(args, 1, 0.into()),
+            like,
+            Bound::Exact,
+        )
+        .means("Makes a tensor of zeros with the shape of self.")
+        .batched(&[leading::first]);
+    table
+        .define(
+            schema("ones_like", "Tensor self"),
+            |args| plan_full_like(args, 1, 1.into()),
+            like,
+            Bound::Exact,
+        )
+        .means("Makes a tensor of ones with the shape of self.")
+        .batched(&[leading::first]);
+}
+
+/// A factory's schema, which ends in the options that all of them take.
+fn schema(name: &str, arguments: &str) -> &'static str {
+    let format = if name.ends_with("_like") { ", MemoryFormat? memory_format=None" } else { "" };
+    format!("{name}({arguments}, {OPTIONS}{format}) -> Tensor").leak()
 }
 
 fn plan_filled<'a>(

@@ -8,35 +8,56 @@ use super::pointwise::Entry;
 use super::pointwise::Typing::LikeSelf;
 use super::sample::values;
 use super::{Args, Bound, Plan, Sampler, Spec, Table, call_on};
+use crate::ops::batching::{defined, leading};
 use crate::{DType, Device, MemoryFormat, Result, Tensor, Value, router};
 
 pub(super) fn define(table: &mut Table) {
     Entry::new("fill.Scalar(Tensor self, Scalar value) -> Tensor", LikeSelf, |[_, value], _| value)
         .with_tensor("fill.Tensor", "value")
         .overwriting()
+        .means(
+            "Sets every element to value. It is how a tensor gets a constant, so zeros, ones, \
+             full and many backward passes call it.",
+        )
         .enter(table);
-    Entry::unary("zero", LikeSelf, |[template], _| template.like(0)).overwriting().enter(table);
+    Entry::unary("zero", LikeSelf, |[template], _| template.like(0))
+        .overwriting()
+        .means("Sets every element to zero.")
+        .enter(table);
     let mut copy = Entry::new(
         "copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor",
         LikeSelf,
         |[_, src, _], _| src,
     )
-    .overwriting();
+    .overwriting()
+    .means(
+        "Gives the elements of src, broadcast to the shape of self and converted to its dtype. \
+         Changes of dtype, layout and device all go through it.",
+    );
     copy.transfers = true;
     copy.enter(table);
 
     let clone = "clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor";
-    table.define(clone, plan_clone, |s| Ok(values![sample_any(s)?]), Bound::Exact);
+    table
+        .define(clone, plan_clone, |s| Ok(values![sample_any(s)?]), Bound::Exact)
+        .means("Copies self into new memory.")
+        .batched(&[leading::first]);
     let clones = "_foreach_clone(Tensor[] self, *, MemoryFormat? memory_format=None) -> Tensor[]";
-    table.define(clones, plan_clones, sample_clones, Bound::Exact).spanning_devices();
+    table
+        .define(clones, plan_clones, sample_clones, Bound::Exact)
+        .batched(&[defined])
+        .spanning_devices();
     let to_copy = "_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None, \
                    bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor";
-    table.define(
-        to_copy,
-        plan_to_copy,
-        |s| Ok(values![sample_any(s)?, s.pick(&[DType::F32, s.dtype])]),
-        Bound::Exact,
-    );
+    table
+        .define(
+            to_copy,
+            plan_to_copy,
+            |s| Ok(values![sample_any(s)?, s.pick(&[DType::F32, s.dtype])]),
+            Bound::Exact,
+        )
+        .means("Copies self into another dtype, memory format or device.")
+        .batched(&[leading::first]);
     factories::define(table);
     views::define(table);
 }

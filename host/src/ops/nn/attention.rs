@@ -7,6 +7,7 @@ use super::blocks::{Block, blocks};
 use super::wide;
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Layout, broadcast};
+use crate::ops::batching::leading;
 use crate::ops::core::matmul;
 use crate::ops::random::dropout_factor;
 use crate::ops::sample::values;
@@ -25,6 +26,8 @@ pub(super) fn define(table: &mut Table) {
             sample,
             Bound::Sums,
         )
+        .means("Computes attention: softmax(scale * query @ key.T + attn_mask) @ value.")
+        .batched(&[leading::broadcast])
         .random_when(|values| read(values, 4).is_ok_and(|dropout_p: f64| dropout_p > 0.0));
 }
 

@@ -6,18 +6,22 @@ use super::wide;
 use super::window::Settings;
 use crate::error::ensure;
 use crate::layout::{self, Dims};
+use crate::ops::batching::leading;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "col2im(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor",
-        plan,
-        sample,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "col2im(Tensor self, SymInt[2] output_size, int[2] kernel_size, int[2] dilation, int[2] padding, int[2] stride) -> Tensor",
+            plan,
+            sample,
+            Bound::Sums,
+        )
+        .means("Adds sliding blocks, given as columns, back into the image that they cover.")
+        .batched(&[leading::folded]);
 }
 
 fn plan(args: Args<'_>) -> Result<Plan<'_>> {

@@ -3,18 +3,21 @@
 use opdock_plugin::DType;
 
 use super::elementwise;
+use crate::ops::batching::defined;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
-        plan,
-        sample,
-        Bound::Propagated,
-    );
+    table
+        .define(
+            "native_dropout_backward(Tensor grad_output, Tensor mask, float scale) -> Tensor",
+            plan,
+            sample,
+            Bound::Propagated,
+        )
+        .batched(&[defined]);
 }
 
 fn plan(args: Args<'_>) -> Result<Plan<'_>> {

@@ -4,6 +4,7 @@ use opdock_plugin::{DType, Reduction, Type};
 
 use super::{take, wide};
 use crate::error::ensure;
+use crate::ops::batching::defined;
 use crate::ops::core::scatter;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
@@ -15,18 +16,26 @@ use crate::{Result, Tensor, Value};
 pub(super) const INDICES: DTypes = DTypes::of(&[DType::I32, DType::I64]);
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
-        plan_forward,
-        sample_forward,
-        Bound::Exact,
-    );
-    table.define(
-        "embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
-        plan_backward,
-        sample_backward,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1, bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+            plan_forward,
+            sample_forward,
+            Bound::Exact,
+        )
+        .means("Looks up a row of weight for each index.")
+        .batched(&[defined]);
+    table
+        .define(
+            "embedding_dense_backward(Tensor grad_output, Tensor indices, SymInt num_weights, SymInt padding_idx, bool scale_grad_by_freq) -> Tensor",
+            plan_backward,
+            sample_backward,
+            Bound::Sums,
+        )
+        .means(
+            "Gives the gradient of the weight of embedding, by adding each row of grad_output at \
+             its index.",
+        );
 }
 
 /// Combines each row of `source` into the row of `target` that the i64 `index` names, if any.

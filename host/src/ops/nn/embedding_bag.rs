@@ -19,12 +19,14 @@ const MEAN: i64 = 1;
 const MAX: i64 = 2;
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
-        plan,
-        sample,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "_embedding_bag(Tensor weight, Tensor indices, Tensor offsets, bool scale_grad_by_freq=False, int mode=0, bool sparse=False, Tensor? per_sample_weights=None, bool include_last_offset=False, int padding_idx=-1) -> (Tensor, Tensor, Tensor, Tensor)",
+            plan,
+            sample,
+            Bound::Sums,
+        )
+        .means("Looks up rows of weight, and gives the sum, mean or maximum of each bag of them.");
 }
 
 /// The results are the bags, each entry's bag, the bags' sizes, and the rows that their maxima come

@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Reduction, Type};
 use super::blocks::blocks;
 use super::{check_operand, wide};
 use crate::error::{ensure, invalid};
+use crate::ops::batching::leading;
 use crate::ops::core::gather;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -13,12 +14,15 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
-        plan,
-        sample,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners) -> Tensor",
+            plan,
+            sample,
+            Bound::Sums,
+        )
+        .means("Samples images at the coordinates in grid, with interpolation.")
+        .batched(&[leading::folded]);
 }
 
 #[derive(Clone, Copy)]

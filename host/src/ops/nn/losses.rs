@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Reduction};
 use super::{check_operand, elementwise, take, wide};
 use crate::error::invalid;
 use crate::layout::Dims;
+use crate::ops::batching::defined;
 use crate::ops::core::gather;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
@@ -14,30 +15,47 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor output, Tensor total_weight)",
-        plan_nll,
-        |s| sample_nll(s, false),
-        Bound::Sums,
-    );
-    table.define(
-        "nll_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor",
-        plan_nll_backward,
-        |s| sample_nll(s, true),
-        Bound::Propagated,
-    );
-    table.define(
-        "mse_loss(Tensor self, Tensor target, int reduction=1) -> Tensor",
-        plan_mse,
-        |s| sample_mse(s, false),
-        Bound::Sums,
-    );
-    table.define(
-        "mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor",
-        plan_mse_backward,
-        |s| sample_mse(s, true),
-        Bound::Propagated,
-    );
+    table
+        .define(
+            "nll_loss_forward(Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index) -> (Tensor output, Tensor total_weight)",
+            plan_nll,
+            |s| sample_nll(s, false),
+            Bound::Sums,
+        )
+        .means(
+            "Gives the negative log-likelihood of the target classes, from log-probabilities. \
+             After _log_softmax, that is the cross-entropy.",
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "nll_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int reduction, SymInt ignore_index, Tensor total_weight) -> Tensor",
+            plan_nll_backward,
+            |s| sample_nll(s, true),
+            Bound::Propagated,
+        )
+        .means(
+            "Gives the gradient of the log-probabilities of nll_loss_forward, which is zero but \
+             for each target class.",
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "mse_loss(Tensor self, Tensor target, int reduction=1) -> Tensor",
+            plan_mse,
+            |s| sample_mse(s, false),
+            Bound::Sums,
+        )
+        .means("Gives the squared differences between self and target, or their mean or sum.")
+        .batched(&[defined]);
+    table
+        .define(
+            "mse_loss_backward(Tensor grad_output, Tensor self, Tensor target, int reduction) -> Tensor",
+            plan_mse_backward,
+            |s| sample_mse(s, true),
+            Bound::Propagated,
+        )
+        .batched(&[defined]);
 }
 
 /// What becomes of the samples' losses.

@@ -4,6 +4,7 @@ use opdock_plugin::{DType, Reduction};
 
 use super::{check_operand, wide};
 use crate::error::ensure;
+use crate::ops::batching::along;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
@@ -11,36 +12,63 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "_softmax(Tensor self, int dim, bool half_to_float) -> Tensor",
-        |args| plan_forward(args, Form::Plain),
-        |s| sample_forward(s, false.into()),
-        Bound::Sums,
-    );
-    table.define(
-        "_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor",
-        |args| plan_forward(args, Form::Log),
-        |s| sample_forward(s, false.into()),
-        Bound::Sums,
-    );
-    table.define(
-        "_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
-        plan_safe,
-        |s| sample_forward(s, Value::None),
-        Bound::Sums,
-    );
-    table.define(
-        "_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
-        |args| plan_backward(args, Form::Plain),
-        |s| sample_backward(s, 0.0..1.0),
-        Bound::Sums,
-    );
-    table.define(
-        "_log_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
-        |args| plan_backward(args, Form::Log),
-        |s| sample_backward(s, -8.0..0.0),
-        Bound::Sums,
-    );
+    table
+        .define(
+            "_softmax(Tensor self, int dim, bool half_to_float) -> Tensor",
+            |args| plan_forward(args, Form::Plain),
+            |s| sample_forward(s, false.into()),
+            Bound::Sums,
+        )
+        .means("Turns the scores along dim into probabilities: exp(x) over the sum of exp(x).")
+        .batched(&[along::dims]);
+    table
+        .define(
+            "_log_softmax(Tensor self, int dim, bool half_to_float) -> Tensor",
+            |args| plan_forward(args, Form::Log),
+            |s| sample_forward(s, false.into()),
+            Bound::Sums,
+        )
+        .means(
+            "Turns the scores along dim into the logarithms of probabilities: x - log(sum of \
+             exp(x)).",
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "_safe_softmax(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+            plan_safe,
+            |s| sample_forward(s, Value::None),
+            Bound::Sums,
+        )
+        .means(
+            "Turns the scores along dim into probabilities, and gives zeros where all of them are \
+             -infinity.",
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
+            |args| plan_backward(args, Form::Plain),
+            |s| sample_backward(s, 0.0..1.0),
+            Bound::Sums,
+        )
+        .means(
+            "Gives the gradient of the input of _softmax, from its output and the gradient of \
+             that.",
+        )
+        .batched(&[along::dims]);
+    table
+        .define(
+            "_log_softmax_backward_data(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype) -> Tensor",
+            |args| plan_backward(args, Form::Log),
+            |s| sample_backward(s, -8.0..0.0),
+            Bound::Sums,
+        )
+        .means(
+            "Gives the gradient of the input of _log_softmax, from its output and the gradient of \
+             that.",
+        )
+        .batched(&[along::dims]);
 }
 
 #[derive(Clone, Copy, PartialEq)]

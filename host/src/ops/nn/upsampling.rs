@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Type};
 use super::{image_spec, take, wide};
 use crate::error::ensure;
 use crate::layout::Dims;
+use crate::ops::batching::leading;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
@@ -12,21 +13,27 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
-        plan_nearest,
-        |s| sample(s, None),
-        Bound::Exact,
-    );
-    table.define(
-        "upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
-        plan_bilinear,
-        |s| {
-            let align_corners = s.flag();
-            sample(s, Some(align_corners))
-        },
-        Bound::Sums,
-    );
+    table
+        .define(
+            "upsample_nearest2d(Tensor self, SymInt[2] output_size, float? scales_h=None, float? scales_w=None) -> Tensor",
+            plan_nearest,
+            |s| sample(s, None),
+            Bound::Exact,
+        )
+        .means("Resizes images by taking the nearest pixel.")
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "upsample_bilinear2d(Tensor self, SymInt[2] output_size, bool align_corners, float? scales_h=None, float? scales_w=None) -> Tensor",
+            plan_bilinear,
+            |s| {
+                let align_corners = s.flag();
+                sample(s, Some(align_corners))
+            },
+            Bound::Sums,
+        )
+        .means("Resizes images by interpolating between the four nearest pixels.")
+        .batched(&[leading::folded]);
 }
 
 /// The resizing of one dimension.

@@ -18,28 +18,41 @@ pub(super) fn define(table: &mut Table) {
     let sgd = "Tensor(c!)[] momentum_buffer_list, *, float weight_decay, float momentum, LR lr, float dampening, \
                bool nesterov, bool maximize, bool is_first_step";
     let adagrad = "Tensor(c!)[] state_sums, Tensor[] state_steps, *, LR lr, float lr_decay, float weight_decay, float eps, bool maximize";
-    let optimizers: [(&str, &str, Rule, [super::sample::Samples; 2]); 4] = [
+    let optimizers: [(&str, &str, &str, Rule, [super::sample::Samples; 2]); 4] = [
         (
             "adam",
+            "Takes an Adam step on a whole list of parameters and their moments, in place. Weight \
+             decay is added to the gradient.",
             adam,
             |args| plan_adam(args, false),
             [|s| sample_adam(s, false), |s| sample_adam(s, true)],
         ),
         (
             "adamw",
+            "Takes an AdamW step on a whole list of parameters and their moments, in place. \
+             Weight decay shrinks the parameters directly.",
             adam,
             |args| plan_adam(args, true),
             [|s| sample_adam(s, false), |s| sample_adam(s, true)],
         ),
-        ("sgd", sgd, plan_sgd, [|s| sample_sgd(s, false), |s| sample_sgd(s, true)]),
+        (
+            "sgd",
+            "Takes a step of stochastic gradient descent, with momentum if asked, on a whole list \
+             of parameters in place.",
+            sgd,
+            plan_sgd,
+            [|s| sample_sgd(s, false), |s| sample_sgd(s, true)],
+        ),
         (
             "adagrad",
+            "Takes an Adagrad step on a whole list of parameters and their sums of squared \
+             gradients, in place.",
             adagrad,
             plan_adagrad,
             [|s| sample_adagrad(s, false), |s| sample_adagrad(s, true)],
         ),
     ];
-    for (name, arguments, rule, samples) in optimizers {
+    for (name, meaning, arguments, rule, samples) in optimizers {
         for ((overload, rate), samples) in
             [("", "float"), (".tensor_lr", "Tensor")].into_iter().zip(samples)
         {
@@ -47,7 +60,10 @@ pub(super) fn define(table: &mut Table) {
             let schema = format!(
                 "_fused_{name}_{overload}(Tensor(a!)[] self, Tensor(b!)[] grads, {arguments}, {SCALING}) -> ()"
             );
-            table.define(schema.leak(), rule, samples, Bound::Propagated).spanning_devices();
+            table
+                .define(schema.leak(), rule, samples, Bound::Propagated)
+                .means(meaning)
+                .spanning_devices();
         }
     }
 }

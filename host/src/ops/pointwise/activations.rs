@@ -21,11 +21,17 @@ const GELU_CUBIC: f64 = 0.044715;
 
 pub(super) fn define(table: &mut Table) {
     let entries = [
-        Entry::unary("relu", Promoted, |[x], _| x.max(0)).on(DTypes::NUMBERS),
+        Entry::unary("relu", Promoted, |[x], _| x.max(0)).on(DTypes::NUMBERS)
+            .means("Computes max(x, 0) for each element x."),
         Entry::new("threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor", Promoted, |[grad, x, threshold], _| x.le(threshold).select(0, grad))
-            .on(DTypes::NUMBERS),
+            .on(DTypes::NUMBERS)
+            .means(
+                "Gives zero where self is at most threshold, and else grad_output. It is the \
+                 backward pass of relu.",
+            ),
         Entry::new("leaky_relu(Tensor self, Scalar negative_slope=0.01) -> Tensor", Promoted, |[x, slope], _| x.gt(0).select(x, x * slope))
-            .on(FLOATS),
+            .on(FLOATS)
+            .means("Multiplies each negative element by negative_slope, and keeps the others."),
         Entry::new(
             "leaky_relu_backward(Tensor grad_output, Tensor self, Scalar negative_slope, bool self_is_result) -> Tensor",
             Promoted,
@@ -35,7 +41,8 @@ pub(super) fn define(table: &mut Table) {
         .checking(check_invertible),
         Entry::new("hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor", LikeSelf, |[x, min, max], _| x.max(min).min(max))
             .on(DTypes::NUMBERS)
-            .bounding("min_val", Low).bounding("max_val", High),
+            .bounding("min_val", Low).bounding("max_val", High)
+            .means("Limits each element to the range from min_val to max_val."),
         Entry::new(
             "hardtanh_backward(Tensor grad_output, Tensor self, Scalar min_val, Scalar max_val) -> Tensor",
             Promoted,
@@ -47,11 +54,17 @@ pub(super) fn define(table: &mut Table) {
             Promoted,
             |[x, alpha, scale, input_scale], _| x.lt(0).select((x * input_scale).expm1() * (alpha * scale), x * scale),
         )
-        .on(FLOATS),
-        Entry::unary("sigmoid", Float, |[x], _| sigmoid(x)),
+        .on(FLOATS)
+        .means(
+            "Computes scale * x for each positive element x, and scale * alpha * (exp(input_scale \
+             * x) - 1) for the others.",
+        ),
+        Entry::unary("sigmoid", Float, |[x], _| sigmoid(x))
+            .means("Computes 1 / (1 + exp(-x)) for each element x."),
         Entry::new("sigmoid_backward(Tensor grad_output, Tensor output) -> Tensor", Promoted, |[grad, y], _| grad * (1.0 - y) * y).on(FLOATS),
         Entry::new("tanh_backward(Tensor grad_output, Tensor output) -> Tensor", Promoted, |[grad, y], _| grad * (1.0 - y * y)).on(FLOATS),
-        Entry::unary("silu", Promoted, |[x], _| x / (1.0 + (-x).exp())).on(FLOATS),
+        Entry::unary("silu", Promoted, |[x], _| x / (1.0 + (-x).exp())).on(FLOATS)
+            .means("Computes x * sigmoid(x) for each element x."),
         Entry::new("silu_backward(Tensor grad_output, Tensor self) -> Tensor", Promoted, |[grad, x], _| {
             let gate = sigmoid(x);
             grad * gate * (1.0 + x * (1.0 - gate))
@@ -59,7 +72,11 @@ pub(super) fn define(table: &mut Table) {
         .on(FLOATS),
         Entry::new("gelu(Tensor self, *, str approximate=\"none\") -> Tensor", Promoted, |[x, _], facts| x * gelu_gate(x, facts))
             .modes(GELU_MODES)
-            .on(FLOATS),
+            .on(FLOATS)
+            .means(
+                "Multiplies each element by the standard normal distribution function of it, or \
+                 by an approximation of that with tanh.",
+            ),
         Entry::new("gelu_backward(Tensor grad_output, Tensor self, *, str approximate=\"none\") -> Tensor", Promoted, gelu_backward)
             .modes(GELU_MODES)
             .on(FLOATS),

@@ -22,23 +22,30 @@ pub(super) fn define(table: &mut Table) {
             |[a, b, alpha], _| a + alpha * b,
         )
         .with_numbers("add.Scalar", &["other"])
-        .checking(check_alpha),
+        .checking(check_alpha)
+        .means("Computes self + alpha * other for each element."),
         Entry::new(
             "sub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
             Promoted,
             |[a, b, alpha], _| a - alpha * b,
         )
         .with_numbers("sub.Scalar", &["other"])
-        .checking(check_subtraction),
+        .checking(check_subtraction)
+        .means("Computes self - alpha * other for each element."),
         Entry::new(
             "rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor",
             Promoted,
             |[a, b, alpha], _| b - alpha * a,
         )
         .with_numbers("rsub.Scalar", &["other"])
-        .checking(check_subtraction),
-        Entry::binary("mul.Tensor", Promoted, |[a, b], _| a * b).unrounded("other"),
-        Entry::binary("div.Tensor", Float, |[a, b], _| a / b).unrounded("other"),
+        .checking(check_subtraction)
+        .means("Computes other - alpha * self for each element."),
+        Entry::binary("mul.Tensor", Promoted, |[a, b], _| a * b)
+            .unrounded("other")
+            .means("Computes self * other for each element."),
+        Entry::binary("div.Tensor", Float, |[a, b], _| a / b)
+            .unrounded("other")
+            .means("Computes self / other for each element."),
         Entry::new(
             "div.Tensor_mode(Tensor self, Tensor other, *, str? rounding_mode) -> Tensor",
             FloatWithoutMode,
@@ -47,28 +54,38 @@ pub(super) fn define(table: &mut Table) {
         .with_numbers("div.Scalar_mode", &["other"])
         .modes(&["trunc", "floor"])
         .unrounded("other")
-        .on(NUMBERS),
+        .on(NUMBERS)
+        .means(
+            "Computes self / other for each element, rounded down or towards zero if \
+             rounding_mode says so.",
+        ),
         Entry::binary("floor_divide", Promoted, |[a, b], _| floor_divide(a, b))
             .with_numbers("floor_divide.Scalar", &["other"])
             .unrounded("other")
-            .on(NUMBERS),
-        Entry::binary("fmod.Tensor", Promoted, |[a, b], _| a % b).on(NUMBERS),
+            .on(NUMBERS)
+            .means("Computes self / other for each element, rounded down."),
+        Entry::binary("fmod.Tensor", Promoted, |[a, b], _| a % b)
+            .on(NUMBERS)
+            .means("Gives the remainder of self / other for each element, with the sign of self."),
         Entry::binary("remainder.Tensor", Promoted, |[a, b], _| remainder(a, b))
             .with_numbers("remainder.Scalar_Tensor", &["self"])
-            .on(NUMBERS),
+            .on(NUMBERS)
+            .means("Gives the remainder of self / other for each element, with the sign of other."),
         Entry::new(
             "addcmul(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
             Promoted,
             |[a, b, c, value], _| a + value * b * c,
         )
-        .on(NUMBERS),
+        .on(NUMBERS)
+        .means("Computes self + value * tensor1 * tensor2 for each element."),
         Entry::new(
             "addcdiv(Tensor self, Tensor tensor1, Tensor tensor2, *, Scalar value=1) -> Tensor",
             Promoted,
             |[a, b, c, value], _| a + value * b / c,
         )
         .on(DTypes::FLOATS)
-        .checking(check_quotient),
+        .checking(check_quotient)
+        .means("Computes self + value * tensor1 / tensor2 for each element."),
         Entry::new(
             "lerp.Tensor(Tensor self, Tensor end, Tensor weight) -> Tensor",
             Promoted,
@@ -83,7 +100,8 @@ pub(super) fn define(table: &mut Table) {
             number: "weight",
             numbers: "weight",
             ..Naming::DEFAULT
-        }),
+        })
+        .means("Interpolates each element: self + weight * (end - self)."),
         Entry::new(
             "pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor",
             Promoted,
@@ -100,16 +118,31 @@ pub(super) fn define(table: &mut Table) {
             numbers: "exponent",
             number_first: true,
             ..Naming::DEFAULT
-        }),
-        Entry::unary("neg", Promoted, |[x], _| -x).on(NUMBERS),
-        Entry::unary("abs", Promoted, |[x], _| x.abs()).on(NUMBERS),
-        Entry::unary("sign", Promoted, |[x], _| x.gt(0).cast(x.ty()) - x.lt(0).cast(x.ty())),
-        Entry::unary("reciprocal", Float, |[x], _| 1.0 / x),
-        Entry::unary("floor", Promoted, |[x], _| x.floor()).on(NUMBERS),
-        Entry::unary("ceil", Promoted, |[x], _| x.ceil()).on(NUMBERS),
-        Entry::unary("trunc", Promoted, |[x], _| x.trunc()).on(NUMBERS),
-        Entry::unary("round", Promoted, |[x], _| x.round()).on(NUMBERS),
-        Entry::unary("frac", Promoted, |[x], _| x - x.trunc()).on(DTypes::FLOATS),
+        })
+        .means("Raises self to the power exponent, element by element."),
+        Entry::unary("neg", Promoted, |[x], _| -x).on(NUMBERS).means("Negates each element."),
+        Entry::unary("abs", Promoted, |[x], _| x.abs())
+            .on(NUMBERS)
+            .means("Gives the absolute value of each element."),
+        Entry::unary("sign", Promoted, |[x], _| x.gt(0).cast(x.ty()) - x.lt(0).cast(x.ty()))
+            .means("Gives -1, 0 or 1 by the sign of each element."),
+        Entry::unary("reciprocal", Float, |[x], _| 1.0 / x)
+            .means("Computes 1 / x for each element x."),
+        Entry::unary("floor", Promoted, |[x], _| x.floor())
+            .on(NUMBERS)
+            .means("Rounds each element down."),
+        Entry::unary("ceil", Promoted, |[x], _| x.ceil())
+            .on(NUMBERS)
+            .means("Rounds each element up."),
+        Entry::unary("trunc", Promoted, |[x], _| x.trunc())
+            .on(NUMBERS)
+            .means("Rounds each element towards zero."),
+        Entry::unary("round", Promoted, |[x], _| x.round())
+            .on(NUMBERS)
+            .means("Rounds each element to the nearest integer, and a half to the even one."),
+        Entry::unary("frac", Promoted, |[x], _| x - x.trunc())
+            .on(DTypes::FLOATS)
+            .means("Gives the fractional part of each element, with its sign."),
     ];
     entries.into_iter().for_each(|entry| entry.enter(table));
 }

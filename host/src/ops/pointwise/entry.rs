@@ -90,6 +90,7 @@ pub(crate) struct Entry {
     pub(super) check: Option<Check>,
     /// Its input may be on another device, and a kernel converts it.
     pub(in crate::ops) transfers: bool,
+    words: Option<&'static str>,
     forms: Vec<Form>,
     in_place_name: Option<&'static str>,
     pub(in crate::ops) foreach: foreach::Naming,
@@ -143,6 +144,7 @@ impl Entry {
             bounds: [None; MAX_SLOTS],
             check: None,
             transfers: false,
+            words: None,
             forms: Vec::new(),
             in_place_name: None,
             foreach: foreach::Naming::DEFAULT,
@@ -175,6 +177,12 @@ impl Entry {
             Some(base) => entry.with_numbers(format!("{base}.Scalar").leak(), &["other"]),
             None => entry,
         }
+    }
+
+    /// What it means, in a sentence or a few. A `_backward` operator can do without, and then builds
+    /// on its forward one.
+    pub(in crate::ops) fn means(self, words: &'static str) -> Self {
+        Self { words: Some(words), ..self }
     }
 
     /// The operands must meet in one of these dtypes.
@@ -305,14 +313,13 @@ impl Entry {
             let first = &schema.arguments[0];
             let writes_self = (table.custom || first.name == "self") && first.kind == Kind::Tensor;
             let in_place = writes_self.then(|| schema.in_place(in_place_name));
-            for schema in [schema].into_iter().chain(in_place) {
-                table.insert(
-                    schema,
-                    Definition::Pointwise(entry),
-                    entry.kernel,
-                    None,
-                    Bound::Propagated,
-                );
+            let (definition, bound) = (Definition::Pointwise(entry), Bound::Propagated);
+            let plain = table.insert(schema, definition, entry.kernel, None, bound);
+            if let Some(words) = entry.words {
+                plain.means(words);
+            }
+            if let Some(schema) = in_place {
+                table.insert(schema, definition, entry.kernel, None, bound);
             }
         }
         if first_of_its_name {

@@ -14,30 +14,57 @@ const HUGE: f64 = 1e9;
 
 pub(super) fn define(table: &mut Table) {
     let entries = [
-        Entry::unary("sqrt", Float, |[x], _| x.sqrt()),
-        Entry::unary("rsqrt", Float, |[x], _| 1.0 / x.sqrt()),
-        Entry::unary("exp", Float, |[x], _| x.exp()),
-        Entry::unary("expm1", Float, |[x], _| x.expm1()),
-        Entry::unary("log", Float, |[x], _| x.log()),
-        Entry::unary("log1p", Float, |[x], _| x.log1p()),
-        Entry::unary("log2", Float, |[x], _| x.log2()),
-        Entry::unary("log10", Float, |[x], _| x.log10()),
-        Entry::unary("sin", Float, |[x], _| x.sin()),
-        Entry::unary("cos", Float, |[x], _| x.cos()),
-        Entry::unary("tan", Float, |[x], _| x.tan()),
-        Entry::unary("asin", Float, |[x], _| x.atan2(other_leg(x))),
-        Entry::unary("acos", Float, |[x], _| other_leg(x).atan2(x)),
-        Entry::unary("atan", Float, |[x], _| x.atan2(1.0)),
-        Entry::binary("atan2", Float, |[y, x], _| y.atan2(x)),
-        Entry::unary("sinh", Float, |[x], _| odd(x, sinh)),
-        Entry::unary("cosh", Float, |[x], _| cosh(x.abs())),
-        Entry::unary("tanh", Float, |[x], _| x.tanh()),
-        Entry::unary("asinh", Float, |[x], _| odd(x, asinh)),
-        Entry::unary("acosh", Float, |[x], _| acosh(x)),
-        Entry::unary("atanh", Float, |[x], _| odd(x, |a| 0.5 * (2.0 * a / (1.0 - a)).log1p())),
-        Entry::unary("erf", Float, |[x], _| x.erf()),
-        Entry::unary("erfc", Float, |[x], _| x.erfc()),
-        Entry::unary("lgamma", Float, |[x], _| x.lgamma()),
+        Entry::unary("sqrt", Float, |[x], _| x.sqrt())
+            .means("Gives the square root of each element."),
+        Entry::unary("rsqrt", Float, |[x], _| 1.0 / x.sqrt())
+            .means("Computes 1 / sqrt(x) for each element x."),
+        Entry::unary("exp", Float, |[x], _| x.exp())
+            .means("Raises e to the power of each element."),
+        Entry::unary("expm1", Float, |[x], _| x.expm1())
+            .means("Computes exp(x) - 1 for each element x, accurately near zero."),
+        Entry::unary("log", Float, |[x], _| x.log())
+            .means("Gives the natural logarithm of each element."),
+        Entry::unary("log1p", Float, |[x], _| x.log1p())
+            .means("Computes log(1 + x) for each element x, accurately near zero."),
+        Entry::unary("log2", Float, |[x], _| x.log2())
+            .means("Gives the logarithm to base 2 of each element."),
+        Entry::unary("log10", Float, |[x], _| x.log10())
+            .means("Gives the logarithm to base 10 of each element."),
+        Entry::unary("sin", Float, |[x], _| x.sin())
+            .means("Gives the sine of each element, an angle in radians."),
+        Entry::unary("cos", Float, |[x], _| x.cos())
+            .means("Gives the cosine of each element, an angle in radians."),
+        Entry::unary("tan", Float, |[x], _| x.tan())
+            .means("Gives the tangent of each element, an angle in radians."),
+        Entry::unary("asin", Float, |[x], _| x.atan2(other_leg(x)))
+            .means("Gives the arcsine of each element, in radians."),
+        Entry::unary("acos", Float, |[x], _| other_leg(x).atan2(x))
+            .means("Gives the arccosine of each element, in radians."),
+        Entry::unary("atan", Float, |[x], _| x.atan2(1.0))
+            .means("Gives the arctangent of each element, in radians."),
+        Entry::binary("atan2", Float, |[y, x], _| y.atan2(x)).means(
+            "Gives the angle in radians of each point whose y is in self and whose x is in \
+                 other.",
+        ),
+        Entry::unary("sinh", Float, |[x], _| odd(x, sinh))
+            .means("Gives the hyperbolic sine of each element."),
+        Entry::unary("cosh", Float, |[x], _| cosh(x.abs()))
+            .means("Gives the hyperbolic cosine of each element."),
+        Entry::unary("tanh", Float, |[x], _| x.tanh())
+            .means("Gives the hyperbolic tangent of each element."),
+        Entry::unary("asinh", Float, |[x], _| odd(x, asinh))
+            .means("Gives the inverse hyperbolic sine of each element."),
+        Entry::unary("acosh", Float, |[x], _| acosh(x))
+            .means("Gives the inverse hyperbolic cosine of each element."),
+        Entry::unary("atanh", Float, |[x], _| odd(x, |a| 0.5 * (2.0 * a / (1.0 - a)).log1p()))
+            .means("Gives the inverse hyperbolic tangent of each element."),
+        Entry::unary("erf", Float, |[x], _| x.erf())
+            .means("Gives the error function of each element."),
+        Entry::unary("erfc", Float, |[x], _| x.erfc())
+            .means("Computes 1 - erf(x) for each element x, accurately for large x."),
+        Entry::unary("lgamma", Float, |[x], _| x.lgamma()).means(
+            "Gives the logarithm of the absolute value of the gamma function of each element.",
+        ),
     ];
     entries.into_iter().for_each(|entry| entry.enter(table));
 }

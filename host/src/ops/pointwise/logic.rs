@@ -15,26 +15,52 @@ use crate::promote::DTypes;
 
 pub(super) fn define(table: &mut Table) {
     let entries = [
-        Entry::binary("eq.Tensor", Predicate, |[a, b], _| a.eq(b)),
-        Entry::binary("ne.Tensor", Predicate, |[a, b], _| a.ne(b)),
-        Entry::binary("lt.Tensor", Predicate, |[a, b], _| a.lt(b)),
-        Entry::binary("le.Tensor", Predicate, |[a, b], _| a.le(b)),
-        Entry::binary("gt.Tensor", Predicate, |[a, b], _| a.gt(b)),
-        Entry::binary("ge.Tensor", Predicate, |[a, b], _| a.ge(b)),
-        Entry::unary("isnan", Predicate, |[x], _| x.is_nan()),
-        Entry::unary("isinf", Predicate, |[x], _| x.abs().eq(f64::INFINITY)),
-        Entry::unary("isposinf", Predicate, |[x], _| x.eq(f64::INFINITY)),
-        Entry::unary("isneginf", Predicate, |[x], _| x.eq(f64::NEG_INFINITY)),
-        Entry::unary("logical_not", Predicate, |[x], _| !truth(x)),
-        Entry::binary("logical_and", Predicate, |[a, b], _| truth(a) & truth(b)),
-        Entry::binary("logical_or", Predicate, |[a, b], _| truth(a) | truth(b)),
-        Entry::binary("logical_xor", Predicate, |[a, b], _| truth(a) ^ truth(b)),
-        Entry::unary("bitwise_not", Promoted, |[x], _| !x).on(DTypes::BITS),
-        Entry::binary("bitwise_and.Tensor", Promoted, |[a, b], _| a & b).on(DTypes::BITS),
-        Entry::binary("bitwise_or.Tensor", Promoted, |[a, b], _| a | b).on(DTypes::BITS),
-        Entry::binary("bitwise_xor.Tensor", Promoted, |[a, b], _| a ^ b).on(DTypes::BITS),
-        Entry::binary("maximum", Promoted, |[a, b], _| a.max(b)).bounding("other", Low),
-        Entry::binary("minimum", Promoted, |[a, b], _| a.min(b)).bounding("other", High),
+        Entry::binary("eq.Tensor", Predicate, |[a, b], _| a.eq(b))
+            .means("Tells for each element whether self == other."),
+        Entry::binary("ne.Tensor", Predicate, |[a, b], _| a.ne(b))
+            .means("Tells for each element whether self != other."),
+        Entry::binary("lt.Tensor", Predicate, |[a, b], _| a.lt(b))
+            .means("Tells for each element whether self < other."),
+        Entry::binary("le.Tensor", Predicate, |[a, b], _| a.le(b))
+            .means("Tells for each element whether self <= other."),
+        Entry::binary("gt.Tensor", Predicate, |[a, b], _| a.gt(b))
+            .means("Tells for each element whether self > other."),
+        Entry::binary("ge.Tensor", Predicate, |[a, b], _| a.ge(b))
+            .means("Tells for each element whether self >= other."),
+        Entry::unary("isnan", Predicate, |[x], _| x.is_nan())
+            .means("Tells whether each element is NaN."),
+        Entry::unary("isinf", Predicate, |[x], _| x.abs().eq(f64::INFINITY))
+            .means("Tells whether each element is infinite."),
+        Entry::unary("isposinf", Predicate, |[x], _| x.eq(f64::INFINITY))
+            .means("Tells whether each element is positive infinity."),
+        Entry::unary("isneginf", Predicate, |[x], _| x.eq(f64::NEG_INFINITY))
+            .means("Tells whether each element is negative infinity."),
+        Entry::unary("logical_not", Predicate, |[x], _| !truth(x))
+            .means("Tells whether each element is zero."),
+        Entry::binary("logical_and", Predicate, |[a, b], _| truth(a) & truth(b))
+            .means("Tells for each element whether self and other are both nonzero."),
+        Entry::binary("logical_or", Predicate, |[a, b], _| truth(a) | truth(b))
+            .means("Tells for each element whether self or other is nonzero."),
+        Entry::binary("logical_xor", Predicate, |[a, b], _| truth(a) ^ truth(b))
+            .means("Tells for each element whether just one of self and other is nonzero."),
+        Entry::unary("bitwise_not", Promoted, |[x], _| !x)
+            .on(DTypes::BITS)
+            .means("Inverts the bits of each integer, or negates each bool."),
+        Entry::binary("bitwise_and.Tensor", Promoted, |[a, b], _| a & b)
+            .on(DTypes::BITS)
+            .means("Keeps the bits that are set in both self and other, element by element."),
+        Entry::binary("bitwise_or.Tensor", Promoted, |[a, b], _| a | b)
+            .on(DTypes::BITS)
+            .means("Keeps the bits that are set in self or other, element by element."),
+        Entry::binary("bitwise_xor.Tensor", Promoted, |[a, b], _| a ^ b).on(DTypes::BITS).means(
+            "Keeps the bits that are set in just one of self and other, element by element.",
+        ),
+        Entry::binary("maximum", Promoted, |[a, b], _| a.max(b))
+            .bounding("other", Low)
+            .means("Gives the larger of self and other for each element, or NaN if either is."),
+        Entry::binary("minimum", Promoted, |[a, b], _| a.min(b))
+            .bounding("other", High)
+            .means("Gives the smaller of self and other for each element, or NaN if either is."),
         Entry::new(
             "clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor",
             Promoted,
@@ -43,7 +69,8 @@ pub(super) fn define(table: &mut Table) {
         .with_numbers("clamp", &["min", "max"])
         .bounding("min", Low)
         .bounding("max", High)
-        .checking(check_bounds),
+        .checking(check_bounds)
+        .means("Limits each element to the range from min to max."),
         Entry::new(
             "clamp_min.Tensor(Tensor self, Tensor min) -> Tensor",
             Promoted,
@@ -51,7 +78,8 @@ pub(super) fn define(table: &mut Table) {
         )
         .with_numbers("clamp_min", &["min"])
         .bounding("min", Low)
-        .foreach(OTHER),
+        .foreach(OTHER)
+        .means("Raises each element that is below min to min."),
         Entry::new(
             "clamp_max.Tensor(Tensor self, Tensor max) -> Tensor",
             Promoted,
@@ -59,18 +87,21 @@ pub(super) fn define(table: &mut Table) {
         )
         .with_numbers("clamp_max", &["max"])
         .bounding("max", High)
-        .foreach(OTHER),
+        .foreach(OTHER)
+        .means("Lowers each element that is above max to max."),
         Entry::new(
             "where.self(Tensor condition, Tensor self, Tensor other) -> Tensor",
             Promoted,
             |[condition, a, b], _| condition.select(a, b),
-        ),
+        )
+        .means("Takes each element from self where condition is true, and else from other."),
         Entry::new(
             "masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor",
             LikeSelf,
             |[x, mask, value], _| mask.select(value, x),
         )
-        .with_tensor("masked_fill.Tensor", "value"),
+        .with_tensor("masked_fill.Tensor", "value")
+        .means("Replaces the elements of self by value where mask is true."),
     ];
     entries.into_iter().for_each(|entry| entry.enter(table));
 }

@@ -23,9 +23,15 @@ const FEW_DRAWS: i64 = 8;
 
 pub(super) fn define(table: &mut Table) {
     let randperm = "randperm(SymInt n, *, ScalarType? dtype=long, Layout? layout=None, Device? device=None, bool? pin_memory=None) -> Tensor";
-    table.define(randperm, plan_permutation, sample_permutation, Bound::Exact).random();
+    table
+        .define(randperm, plan_permutation, sample_permutation, Bound::Exact)
+        .means("Makes a random permutation of the integers from 0 to n - 1.")
+        .random();
     let multinomial = "multinomial(Tensor self, SymInt num_samples, bool replacement=False, *, Generator? generator=None) -> Tensor";
-    table.define(multinomial, plan_multinomial, sample_multinomial, Bound::Exact).random();
+    table
+        .define(multinomial, plan_multinomial, sample_multinomial, Bound::Exact)
+        .means("Draws indices from each row, with probabilities in proportion to its elements.")
+        .random();
 }
 
 fn plan_permutation(args: Args<'_>) -> Result<Plan<'_>> {

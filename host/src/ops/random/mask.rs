@@ -6,6 +6,7 @@ use super::distribution::{Distribution, succeeds};
 use super::fill::sample_target;
 use super::philox::Bits;
 use crate::error::ensure;
+use crate::ops::batching::leading;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, Expr};
@@ -15,14 +16,25 @@ use crate::{DType, MemoryFormat, Result, Tensor, Value, router};
 
 pub(super) fn define(table: &mut Table) {
     let new = "bernoulli(Tensor self, *, Generator? generator=None) -> Tensor";
-    table.define(new, plan_bernoulli, sample_bernoulli, Bound::Exact).random();
+    table
+        .define(new, plan_bernoulli, sample_bernoulli, Bound::Exact)
+        .means("Draws 1 for each element with the probability given for it, and else 0.")
+        .batched(&[leading::first])
+        .random();
     let in_place =
         "bernoulli_.Tensor(Tensor(a!) self, Tensor p, *, Generator? generator=None) -> Tensor(a!)";
     table
         .define(in_place, plan_bernoulli_in_place, sample_bernoulli_in_place, Bound::Exact)
         .random();
     let dropout = "native_dropout(Tensor input, float p, bool? train) -> (Tensor, Tensor)";
-    table.define(dropout, plan_dropout, sample_dropout, Bound::Exact).random();
+    table
+        .define(dropout, plan_dropout, sample_dropout, Bound::Exact)
+        .means(
+            "Zeroes each element with probability p and scales the others by 1 / (1 - p). It also \
+             gives the mask.",
+        )
+        .batched(&[leading::first])
+        .random();
 }
 
 fn check_probabilities(p: &Tensor, name: &str) -> Result<()> {

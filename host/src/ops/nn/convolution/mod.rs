@@ -10,24 +10,34 @@ use super::window::{Settings, setting};
 use super::{check_operand, masked, wanted};
 use crate::error::{ensure, invalid};
 use crate::layout::{self, Dims};
+use crate::ops::batching::leading;
+use crate::ops::batching::products::grouped;
 use crate::ops::{Args, Bound, Plan, Spec, Table};
 use crate::program::Builder;
 use crate::promote::DTypes;
 use crate::{MemoryFormat, Result, Tensor};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
-        plan_forward,
-        samples::forward,
-        Bound::Sums,
-    );
-    table.define(
-        "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        plan_backward,
-        samples::backward,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
+            plan_forward,
+            samples::forward,
+            Bound::Sums,
+        )
+        .means(
+            "Slides the filters in weight over input and adds bias, or does the transpose of \
+             that.",
+        )
+        .batched(&[leading::folded, grouped]);
+    table
+        .define(
+            "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes, SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+            plan_backward,
+            samples::backward,
+            Bound::Sums,
+        )
+        .batched(&[grouped]);
 }
 
 /// A valid call. A transposed convolution is the adjoint of the plain one from its output to its

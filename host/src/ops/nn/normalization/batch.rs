@@ -3,6 +3,7 @@
 use super::{Moments, Normalization, Statistics, parameter_dtype};
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Overlap};
+use crate::ops::batching::defined;
 use crate::ops::nn::{check_count, check_operand, image_spec, masked, wanted, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -12,47 +13,74 @@ use crate::{Result, Tensor, Value, router};
 
 pub(super) fn define(table: &mut Table) {
     // ATen's schema does not admit that this one updates the running statistics.
-    table.define(
-        "native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
-        plan_tracked,
-        |s| {
-            let (training, tracked) = s.pick(&[(true, true), (true, false), (false, true)]);
-            sample_forward(s, Some(tracked), Some(training))
-        },
-        Bound::Sums,
-    );
-    table.define(
-        "_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
-        plan_tracked,
-        |s| {
-            let training = s.flag();
-            sample_forward(s, Some(true), Some(training))
-        },
-        Bound::Sums,
-    );
-    table.define(
-        "_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
-        |args| plan_forward(args, (None, None), args.skip(3).unpack()?),
-        |s| sample_forward(s, None, Some(true)),
-        Bound::Sums,
-    );
-    table.define(
-        "_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
-        |args| {
-            let (mean, variance, momentum, eps) = args.skip(3).unpack()?;
-            plan_forward(args, (mean, variance), (false, momentum, eps))
-        },
-        |s| sample_forward(s, Some(true), None),
-        Bound::Propagated,
-    )
-    // Two of its results are always empty, which no kernel is ever given.
-    .without_kernel();
-    table.define(
-        "native_batch_norm_backward(Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_invstd, bool train, float eps, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        plan_backward,
-        sample_backward,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "native_batch_norm(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, Tensor(b!)? running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+            plan_tracked,
+            |s| {
+                let (training, tracked) = s.pick(&[(true, true), (true, false), (false, true)]);
+                sample_forward(s, Some(tracked), Some(training))
+            },
+            Bound::Sums,
+        )
+        .means(
+            "Normalizes each channel over the batch, then scales by weight and adds bias. In \
+             training it uses the batch's statistics and updates the running ones; otherwise it \
+             uses those.",
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "_native_batch_norm_legit(Tensor input, Tensor? weight, Tensor? bias, Tensor(a!) running_mean, Tensor(b!) running_var, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+            plan_tracked,
+            |s| {
+                let training = s.flag();
+                sample_forward(s, Some(true), Some(training))
+            },
+            Bound::Sums,
+        )
+        .means(
+            "Normalizes each channel over the batch, then scales by weight and adds bias. In \
+             training it uses the batch's statistics and updates the running ones; otherwise it \
+             uses those.",
+        );
+    table
+        .define(
+            "_native_batch_norm_legit.no_stats(Tensor input, Tensor? weight, Tensor? bias, bool training, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+            |args| plan_forward(args, (None, None), args.skip(3).unpack()?),
+            |s| sample_forward(s, None, Some(true)),
+            Bound::Sums,
+        )
+        .means(
+            "Normalizes each channel by the batch's own statistics, then scales by weight and \
+             adds bias.",
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "_native_batch_norm_legit_no_training(Tensor input, Tensor? weight, Tensor? bias, Tensor running_mean, Tensor running_var, float momentum, float eps) -> (Tensor, Tensor, Tensor)",
+            |args| {
+                let (mean, variance, momentum, eps) = args.skip(3).unpack()?;
+                plan_forward(args, (mean, variance), (false, momentum, eps))
+            },
+            |s| sample_forward(s, Some(true), None),
+            Bound::Propagated,
+        )
+        .means(
+            "Normalizes each channel by the running statistics, then scales by weight and adds \
+             bias.",
+        )
+        .batched(&[defined])
+        // Two of its results are always empty, which no kernel is ever given.
+        .without_kernel();
+    table
+        .define(
+            "native_batch_norm_backward(Tensor grad_out, Tensor input, Tensor? weight, Tensor? running_mean, Tensor? running_var, Tensor? save_mean, Tensor? save_invstd, bool train, float eps, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+            plan_backward,
+            sample_backward,
+            Bound::Sums,
+        )
+        .batched(&[defined]);
 }
 
 /// A mean, and a variance or its reciprocal root.

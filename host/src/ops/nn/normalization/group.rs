@@ -5,24 +5,33 @@ use smallvec::smallvec;
 use super::{Normalization, parameter_dtype};
 use crate::error::ensure;
 use crate::layout;
+use crate::ops::batching::defined;
 use crate::ops::nn::{check_count, check_operand, image_spec, masked, wanted, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)",
-        plan_forward,
-        sample_forward,
-        Bound::Sums,
-    );
-    table.define(
-        "native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        plan_backward,
-        sample_backward,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW, int group, float eps) -> (Tensor, Tensor, Tensor)",
+            plan_forward,
+            sample_forward,
+            Bound::Sums,
+        )
+        .means(
+            "Normalizes each group of channels of each sample, then scales by weight and adds \
+             bias. It also gives the means and reciprocal deviations.",
+        )
+        .batched(&[defined]);
+    table
+        .define(
+            "native_group_norm_backward(Tensor grad_out, Tensor input, Tensor mean, Tensor rstd, Tensor? weight, SymInt N, SymInt C, SymInt HxW, int group, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+            plan_backward,
+            sample_backward,
+            Bound::Sums,
+        )
+        .batched(&[defined]);
 }
 
 /// `[N, groups, C / groups, HxW]`, from the arguments that start with `N`.

@@ -3,24 +3,33 @@
 use super::{Normalization, parameter_dtype};
 use crate::error::ensure;
 use crate::layout::Dims;
+use crate::ops::batching::{defined, leading};
 use crate::ops::nn::{check_count, check_operand, masked, wanted, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
-        plan_forward,
-        sample_forward,
-        Bound::Sums,
-    );
-    table.define(
-        "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-        plan_backward,
-        sample_backward,
-        Bound::Sums,
-    );
+    table
+        .define(
+            "native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias, float eps) -> (Tensor, Tensor, Tensor)",
+            plan_forward,
+            sample_forward,
+            Bound::Sums,
+        )
+        .means(
+            "Normalizes each sample over its last dimensions, then scales by weight and adds \
+             bias. It also gives the means and reciprocal deviations.",
+        )
+        .batched(&[leading::first, defined]);
+    table
+        .define(
+            "native_layer_norm_backward(Tensor grad_out, Tensor input, SymInt[] normalized_shape, Tensor mean, Tensor rstd, Tensor? weight, Tensor? bias, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
+            plan_backward,
+            sample_backward,
+            Bound::Sums,
+        )
+        .batched(&[defined]);
 }
 
 /// Also gives the shape of its statistics.

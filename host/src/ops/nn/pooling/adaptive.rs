@@ -9,6 +9,7 @@ use opdock_plugin::{DType, Reduction};
 use super::{pooled_extents, sample_input};
 use crate::error::ensure;
 use crate::layout::Dims;
+use crate::ops::batching::leading;
 use crate::ops::nn::blocks::divide_up;
 use crate::ops::nn::{check_operand, image_spec, take, wide};
 use crate::ops::sample::values;
@@ -18,30 +19,40 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor",
-        |args| plan_forward(args, 2),
-        |s| sample_forward(s, 2),
-        Bound::Sums,
-    );
-    table.define(
-        "_adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor",
-        |args| plan_forward(args, 3),
-        |s| sample_forward(s, 3),
-        Bound::Sums,
-    );
-    table.define(
-        "_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor",
-        |args| plan_backward(args, 2),
-        |s| sample_backward(s, 2),
-        Bound::Sums,
-    );
-    table.define(
-        "_adaptive_avg_pool3d_backward(Tensor grad_output, Tensor self) -> Tensor",
-        |args| plan_backward(args, 3),
-        |s| sample_backward(s, 3),
-        Bound::Sums,
-    );
+    table
+        .define(
+            "_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor",
+            |args| plan_forward(args, 2),
+            |s| sample_forward(s, 2),
+            Bound::Sums,
+        )
+        .means("Averages windows that are sized so that the result has output_size.")
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "_adaptive_avg_pool3d(Tensor self, SymInt[3] output_size) -> Tensor",
+            |args| plan_forward(args, 3),
+            |s| sample_forward(s, 3),
+            Bound::Sums,
+        )
+        .means("Averages windows that are sized so that the result has output_size.")
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor",
+            |args| plan_backward(args, 2),
+            |s| sample_backward(s, 2),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "_adaptive_avg_pool3d_backward(Tensor grad_output, Tensor self) -> Tensor",
+            |args| plan_backward(args, 3),
+            |s| sample_backward(s, 3),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
 }
 
 /// Where a bin starts and ends.

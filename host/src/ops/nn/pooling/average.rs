@@ -5,6 +5,7 @@ use opdock_plugin::{DType, Reduction};
 use super::{Drawn, draw, sliding};
 use crate::error::ensure;
 use crate::layout::Dims;
+use crate::ops::batching::leading;
 use crate::ops::nn::window::Window;
 use crate::ops::nn::{check_operand, image_spec, wide};
 use crate::ops::sample::values;
@@ -14,30 +15,40 @@ use crate::promote::DTypes;
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "avg_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
-        |args| plan_forward(args, 2),
-        |s| sample(s, 2, false),
-        Bound::Sums,
-    );
-    table.define(
-        "avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
-        |args| plan_forward(args, 3),
-        |s| sample(s, 3, false),
-        Bound::Sums,
-    );
-    table.define(
-        "avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
-        |args| plan_backward(args, 2),
-        |s| sample(s, 2, true),
-        Bound::Sums,
-    );
-    table.define(
-        "avg_pool3d_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
-        |args| plan_backward(args, 3),
-        |s| sample(s, 3, true),
-        Bound::Sums,
-    );
+    table
+        .define(
+            "avg_pool2d(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+            |args| plan_forward(args, 2),
+            |s| sample(s, 2, false),
+            Bound::Sums,
+        )
+        .means("Averages each sliding window of the spatial dimensions.")
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "avg_pool3d(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, bool ceil_mode=False, bool count_include_pad=True, int? divisor_override=None) -> Tensor",
+            |args| plan_forward(args, 3),
+            |s| sample(s, 3, false),
+            Bound::Sums,
+        )
+        .means("Averages each sliding window of the spatial dimensions.")
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "avg_pool2d_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
+            |args| plan_backward(args, 2),
+            |s| sample(s, 2, true),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "avg_pool3d_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, bool ceil_mode, bool count_include_pad, int? divisor_override) -> Tensor",
+            |args| plan_backward(args, 3),
+            |s| sample(s, 3, true),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
 }
 
 struct Pool<'a> {

@@ -4,6 +4,7 @@ use opdock_plugin::{DType, Reduction};
 
 use super::{Drawn, draw, sliding};
 use crate::layout::Dims;
+use crate::ops::batching::leading;
 use crate::ops::core::scatter;
 use crate::ops::indices::check_range;
 use crate::ops::nn::window::Window;
@@ -18,30 +19,46 @@ use crate::{Result, Tensor, Value};
 const NOWHERE: i64 = -1;
 
 pub(super) fn define(table: &mut Table) {
-    table.define(
-        "max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
-        |args| plan_forward(args, 2),
-        |s| sample_forward(s, 2),
-        Bound::Exact,
-    );
-    table.define(
-        "max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
-        |args| plan_forward(args, 3),
-        |s| sample_forward(s, 3),
-        Bound::Exact,
-    );
-    table.define(
-        "max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor",
-        |args| plan_backward(args, 2),
-        |s| sample_backward(s, 2),
-        Bound::Sums,
-    );
-    table.define(
-        "max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor",
-        |args| plan_backward(args, 3),
-        |s| sample_backward(s, 3),
-        Bound::Sums,
-    );
+    table
+        .define(
+            "max_pool2d_with_indices(Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0, int[2] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
+            |args| plan_forward(args, 2),
+            |s| sample_forward(s, 2),
+            Bound::Exact,
+        )
+        .means(
+            "Gives the maximum of each sliding window of the spatial dimensions, and where it \
+             was.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "max_pool3d_with_indices(Tensor self, int[3] kernel_size, int[3] stride=[], int[3] padding=0, int[3] dilation=1, bool ceil_mode=False) -> (Tensor, Tensor)",
+            |args| plan_forward(args, 3),
+            |s| sample_forward(s, 3),
+            Bound::Exact,
+        )
+        .means(
+            "Gives the maximum of each sliding window of the spatial dimensions, and where it \
+             was.",
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "max_pool2d_with_indices_backward(Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding, int[2] dilation, bool ceil_mode, Tensor indices) -> Tensor",
+            |args| plan_backward(args, 2),
+            |s| sample_backward(s, 2),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
+    table
+        .define(
+            "max_pool3d_with_indices_backward(Tensor grad_output, Tensor self, int[3] kernel_size, int[3] stride, int[3] padding, int[3] dilation, bool ceil_mode, Tensor indices) -> Tensor",
+            |args| plan_backward(args, 3),
+            |s| sample_backward(s, 3),
+            Bound::Sums,
+        )
+        .batched(&[leading::folded]);
 }
 
 /// The input, its window and the output's shape, from the arguments that start with `self`.

@@ -1,19 +1,17 @@
 //! An operator in words.
 
-use crate::Operator;
+use super::Operator;
 
-const MEANINGS: &str = include_str!("meanings.txt");
-
-fn entries() -> impl Iterator<Item = (&'static str, &'static str)> {
-    let lines = MEANINGS.lines().filter(|line| !line.starts_with('#'));
-    let lines = lines.filter_map(|line| line.split_once(" = "));
-    lines.flat_map(|(names, words)| names.split(' ').map(move |name| (name, words)))
+/// The words in the entry of that overload, or else in the first entry of that name that has any.
+fn written(name: &str, overload: &str) -> Option<&'static str> {
+    let overloads = || Operator::all().filter(|operator| operator.schema.split_name().0 == name);
+    let exact = overloads().filter(|operator| operator.schema.split_name().1 == overload);
+    exact.chain(overloads()).find_map(|operator| operator.words)
 }
 
-/// The words for that overload, or else for all of that name, or else for the plain operator.
+/// Those words, or else what follows from the operator that this one is a form of.
 fn words(name: &str, overload: &str) -> Option<String> {
-    let written = |wanted: &str| entries().find(|entry| entry.0 == wanted).map(|entry| entry.1);
-    if let Some(words) = written(&format!("{name}.{overload}")).or_else(|| written(name)) {
+    if let Some(words) = written(name, overload) {
         Some(words.into())
     } else if let Some(plain) = name.strip_prefix("_foreach_") {
         let list = "This form does so for each entry of its lists, in order.";
@@ -30,9 +28,9 @@ fn words(name: &str, overload: &str) -> Option<String> {
 }
 
 impl Operator {
-    /// What it means, in a sentence or a few.
-    pub(super) fn meaning(&self) -> Option<String> {
-        let (name, overload) = self.name().split_once('.').unwrap_or((self.name(), ""));
+    /// What it means, in a sentence or a few. A custom operator has none.
+    pub(crate) fn meaning(&self) -> Option<String> {
+        let (name, overload) = self.schema.split_name();
         words(name, overload)
     }
 }
@@ -47,18 +45,15 @@ mod tests {
         let silent: Vec<_> = silent.map(Operator::name).collect();
         assert!(
             silent.is_empty(),
-            "add a line `name = One sentence.` to host/src/explain/meanings.txt for {silent:?}; \
-             one line serves all overloads and the in-place, _foreach_ and _backward forms"
+            "add `.means(\"One sentence.\")` to the entries of {silent:?}; \
+             it serves all overloads and the in-place, _foreach_ and _backward forms"
         );
     }
 
     #[test]
-    fn every_meaning_is_of_an_operator_and_stands_once() {
-        let mut seen = std::collections::HashSet::new();
-        for (name, words) in entries() {
-            let named = |full: &str| full == name || full.split('.').next() == Some(name);
-            assert!(Operator::all().any(|operator| named(operator.name())), "{name} is unknown");
-            assert!(seen.insert(name) && words.ends_with('.'), "{name}: {words}");
+    fn every_meaning_is_a_sentence() {
+        for words in Operator::all().filter_map(|operator| operator.words) {
+            assert!(words.starts_with(char::is_uppercase) && words.ends_with('.'), "{words}");
         }
     }
 
