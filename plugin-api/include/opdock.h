@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define OPDOCK_ABI_VERSION "1.0.0"
+#define OPDOCK_ABI_VERSION "1.1.0"
 
 struct OpdockCall;
 
@@ -39,8 +39,10 @@ typedef uint32_t OpdockReduction;
 // What an instruction computes from its operands `a`, `b` and `c`, which have the instruction's
 // own type unless stated. "Numbers" are all types but bool.
 //
-// Integers wrap. Floats follow IEEE 754, NaN and infinity included; a multiplication may be fused
-// with an addition or subtraction that uses it, and a NaN's sign and payload are free.
+// Integers wrap. Floats follow IEEE 754, NaN and infinity included, and a NaN's sign and payload
+// are free. A driver may contract: fuse a multiplication with an addition, subtraction or sum that
+// uses it, so that the product is not rounded. `OPDOCK_OP_BARRIER` forbids that for one value, and
+// the property `never_contracts` gives it up for all.
 typedef uint32_t OpdockOpcode;
 
 // What an input gives for each element.
@@ -508,6 +510,7 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // | `max_instructions` | integer | no limit | At least 8. |
 // | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 // | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
+// | `never_contracts` | bool | false | In every variant, a product is rounded before an addition, subtraction or sum uses it. So the host fuses operators with no `OPDOCK_OP_BARRIER` between them. Since ABI 1.1. |
 #define OPDOCK_SUBJECT_PROGRAMS 3
 
 // An operator that a plugin brings. Its index is the number that this call declared before it.
@@ -597,6 +600,14 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 
 // `a ? b : c`, where `a` is a bool.
 #define OPDOCK_OP_SELECT 7
+
+// The rounding barrier: the float `a`, rounded to its type. No addition, subtraction or sum that
+// uses it is fused with a multiplication that made `a`. Since ABI 1.1, and optional.
+//
+// The host puts it between one operator's product and the next operator's sum, so that both run
+// in one program and give what they would in two. For a driver that has neither this opcode nor
+// `never_contracts`, it launches two.
+#define OPDOCK_OP_BARRIER 8
 
 // `a + b`, on numbers.
 #define OPDOCK_OP_ADD 16

@@ -144,6 +144,9 @@ declaration! {
         variants: Vec<String> = Vec::new(), |names: &[&str]| owned(names);
         /// It is held to the suite's looser bounds.
         reduced_precision: bool = false, | | true;
+        /// In every variant, a product is rounded before an addition, subtraction or sum uses it.
+        /// So the host fuses operators with no [`Opcode::Barrier`] between them.
+        never_contracts: bool = false, | | true;
     }
 }
 

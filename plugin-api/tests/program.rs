@@ -52,6 +52,7 @@ fn a_malformed_instruction_is_refused() {
         (Neg, F32, &[5], 0, LATER),
         (Add, F32, &[REAL, u32::MAX], 0, LATER),
         (Exp, I32, &[INTEGER], 0, TYPE),
+        (Barrier, I32, &[INTEGER], 0, TYPE),
         (And, F32, &[REAL, REAL], 0, TYPE),
         (Add, Bool, &[FLAG, FLAG], 0, TYPE),
         (Neg, U32, &[UNSIGNED], 0, TYPE),

@@ -68,8 +68,10 @@ fn every_field_round_trips_under_its_key() {
             .max_operands(4)
             .max_instructions(8)
             .variants(&["wide"])
-            .reduced_precision(),
-        "opcodes reductions max_rank max_operands max_instructions variants reduced_precision"
+            .reduced_precision()
+            .never_contracts(),
+        "opcodes reductions max_rank max_operands max_instructions variants reduced_precision \
+         never_contracts"
     );
 }
 

@@ -116,6 +116,7 @@ fn evaluate(
                 if a.is_exact() { chosen } else { chosen.or(other, ty) }
             }
             Opcode::Narrow => instruction.narrow_dtype().map_or(a, |dtype| a.stored(dtype)),
+            Opcode::Barrier => a.stored(ty.dtype()),
             Opcode::Cast => flushed(cast(a, from, ty, word), ty, rules),
             Opcode::Bitcast if from == ty => a,
             Opcode::Bitcast => {

@@ -53,7 +53,8 @@ pub(crate) fn execute(
             }
             Ok(())
         }
-        (Opcode::Bitcast, _) => r.unary(|bits: u64| bits),
+        // Every instruction rounds its result into a register, so a barrier has nothing to add.
+        (Opcode::Bitcast | Opcode::Barrier, _) => r.unary(|bits: u64| bits),
         (Opcode::Not, Type::Bool) => r.unary(|flag: u32| flag ^ 1),
         (_, Type::Bool | Type::U32) => on_u32(opcode, ty, r),
         (_, Type::U64) => on_u64(opcode, ty, r),

@@ -82,7 +82,7 @@ impl Programs for Core {
     type Prepared = Program;
 
     fn programs(&self) -> ProgramInfo {
-        ProgramInfo::new(Opcode::ALL).reductions()
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts()
     }
 
     fn prepare(&self, program: &Program) -> Result<Program> {

@@ -2,7 +2,8 @@
 //!
 //! An f32 keeps the precision of an f64, but not its range: it overflows to infinity. It is
 //! rounded wherever the extra precision would change the result by a whole step: as a scalar or
-//! constant, and on its way into a comparison, `floor` and its kin, `rem`, a conversion or a store.
+//! constant, and on its way into a barrier, a comparison, `floor` and its kin, `rem`, a conversion
+//! or a store.
 
 use opdock_plugin::Type;
 use opdock_plugin::program::{Instruction, Opcode, Program};
@@ -27,6 +28,7 @@ pub fn operation(
         Opcode::Select if a != 0 => b,
         Opcode::Select => c,
         Opcode::Cast => cast(from, ty, rounded(from, a)),
+        Opcode::Barrier => rounded(ty, a),
         Opcode::Bitcast => bitcast(from, ty, a),
         Opcode::Narrow => narrowed(narrow_dtype.expect("the program was checked"), a),
         _ if opcode.is_comparison() && from.is_float() => {

@@ -133,6 +133,13 @@ fn an_f32_is_rounded_before_a_step() {
 }
 
 #[test]
+fn a_barrier_rounds_a_product() {
+    // 4097² is odd and above 2²⁴, so no f32 holds it.
+    let steps = [(Mul, F32, &[0, 0][..], 0), (Barrier, F32, &[1], 0), (Sub, F32, &[1, 2], 0)];
+    assert_eq!(shown(on_f32(&[4097.0], &steps)), "1.0");
+}
+
+#[test]
 fn conversions_extend_wrap_and_round_once() {
     let real = f64::to_bits;
     let cases = [

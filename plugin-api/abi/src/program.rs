@@ -7,8 +7,10 @@ use crate::{OpdockBuffer, OpdockDType, OpdockNumber, OpdockReduction};
 /// What an instruction computes from its operands `a`, `b` and `c`, which have the instruction's
 /// own type unless stated. "Numbers" are all types but bool.
 ///
-/// Integers wrap. Floats follow IEEE 754, NaN and infinity included; a multiplication may be fused
-/// with an addition or subtraction that uses it, and a NaN's sign and payload are free.
+/// Integers wrap. Floats follow IEEE 754, NaN and infinity included, and a NaN's sign and payload
+/// are free. A driver may contract: fuse a multiplication with an addition, subtraction or sum that
+/// uses it, so that the product is not rounded. `OPDOCK_OP_BARRIER` forbids that for one value, and
+/// the property `never_contracts` gives it up for all.
 pub type OpdockOpcode = u32;
 /// The current element of input `immediate`.
 pub const OPDOCK_OP_INPUT: OpdockOpcode = 1;
@@ -28,6 +30,13 @@ pub const OPDOCK_OP_BITCAST: OpdockOpcode = 5;
 pub const OPDOCK_OP_NARROW: OpdockOpcode = 6;
 /// `a ? b : c`, where `a` is a bool.
 pub const OPDOCK_OP_SELECT: OpdockOpcode = 7;
+/// The rounding barrier: the float `a`, rounded to its type. No addition, subtraction or sum that
+/// uses it is fused with a multiplication that made `a`. Since ABI 1.1, and optional.
+///
+/// The host puts it between one operator's product and the next operator's sum, so that both run
+/// in one program and give what they would in two. For a driver that has neither this opcode nor
+/// `never_contracts`, it launches two.
+pub const OPDOCK_OP_BARRIER: OpdockOpcode = 8;
 /// `a + b`, on numbers.
 pub const OPDOCK_OP_ADD: OpdockOpcode = 16;
 /// `a - b`, on numbers.

@@ -67,6 +67,7 @@ pub const OPDOCK_SUBJECT_KERNEL: OpdockSubject = 2;
 /// | `max_instructions` | integer | no limit | At least 8. |
 /// | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 /// | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
+/// | `never_contracts` | bool | false | In every variant, a product is rounded before an addition, subtraction or sum uses it. So the host fuses operators with no `OPDOCK_OP_BARRIER` between them. Since ABI 1.1. |
 pub const OPDOCK_SUBJECT_PROGRAMS: OpdockSubject = 3;
 
 /// An operator that a plugin brings. Its index is the number that this call declared before it.

@@ -13,6 +13,7 @@ coded_enum! {
         Bitcast = OPDOCK_OP_BITCAST "bitcast",
         Narrow = OPDOCK_OP_NARROW "narrow",
         Select = OPDOCK_OP_SELECT "select",
+        Barrier = OPDOCK_OP_BARRIER "barrier",
         Add = OPDOCK_OP_ADD "add",
         Sub = OPDOCK_OP_SUB "sub",
         Mul = OPDOCK_OP_MUL "mul",

@@ -128,7 +128,7 @@ impl Programs for Cpu {
 
     fn programs(&self) -> ProgramInfo {
         let variants: Vec<_> = self.levels.iter().map(|level| level.name()).collect();
-        ProgramInfo::new(Opcode::ALL).reductions().variants(&variants)
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts().variants(&variants)
     }
 
     fn prepare(&self, program: &Program) -> Result<Prepared> {

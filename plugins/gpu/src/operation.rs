@@ -80,6 +80,8 @@ impl Operation {
             Cast if result == Type::Bool => format!("{a} != 0"),
             Cast => format!("({result}){a}"),
             Bitcast => format!("from_word_{result}(to_word_{ty}({a}))"),
+            // The dialect forbids contraction, so `a` is rounded already.
+            Barrier => a.into(),
             Select => format!("{a} ? {b} : {c}"),
             Add => arithmetic("+"),
             Sub => arithmetic("-"),

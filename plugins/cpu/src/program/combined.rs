@@ -1,4 +1,7 @@
 //! Routines that stand for several f32 instructions, and so save their loads and stores.
+//!
+//! Each rounds wherever its instructions would. Which routine matches depends on the rest of the
+//! program, and a value must not.
 
 use opdock_plugin::program::{Opcode, Program};
 
@@ -37,20 +40,20 @@ pub(super) fn all<L: Level>() -> Vec<Combination> {
     combinations! {
         (Mul (Add (Mul (Erf (Mul _ _)) _) _) _)
             => dear |a, b| erf_exponent::<L>(a * b)
-            => dear |a, b, c, d| L::mul_add(erf_from_exponent::<L>(a), b, c) * d,
+            => dear |a, b, c, d| (erf_from_exponent::<L>(a) * b + c) * d,
         (Erf _) => dear |a| erf_exponent::<L>(a) => dear |a| erf_from_exponent::<L>(a),
-        (Add (Mul _ _) (Mul (Mul _ _) _)) => cheap |a, b, c, d, e| L::mul_add(c * d, e, a * b),
-        (Add (Mul (Sqrt _) _) _) => dear |a, b, c| L::mul_add(a.sqrt(), b, c),
+        (Add (Mul _ _) (Mul (Mul _ _) _)) => cheap |a, b, c, d, e| a * b + c * d * e,
+        (Add (Mul (Sqrt _) _) _) => dear |a, b, c| a.sqrt() * b + c,
         (Add (Div (Sqrt _) _) _) => dear |a, b, c| a.sqrt() / b + c,
-        (Add (Mul (Div _ _) _) _) => dear |a, b, c, d| L::mul_add(a / b, c, d),
+        (Add (Mul (Div _ _) _) _) => dear |a, b, c, d| a / b * c + d,
         (Add (Div (Mul _ _) _) _) => dear |a, b, c, d| a * b / c + d,
-        (Sub _ (Mul (Div _ _) _)) => dear |a, b, c, d| L::mul_add(b / c, -d, a),
-        (Add (Mul (Sub _ _) _) _) => cheap |a, b, c, d| L::mul_add(a - b, c, d),
-        (Add (Mul _ _) (Mul _ _)) => cheap |a, b, c, d| L::mul_add(c, d, a * b),
-        (Add (Mul (Mul _ _) _) _) => cheap |a, b, c, d| L::mul_add(a * b, c, d),
-        (Add (Mul _ _) _) => cheap |a, b, c| L::mul_add(a, b, c),
-        (Sub (Mul _ _) _) => cheap |a, b, c| L::mul_add(a, b, -c),
-        (Sub _ (Mul _ _)) => cheap |a, b, c| L::mul_add(-b, c, a),
+        (Sub _ (Mul (Div _ _) _)) => dear |a, b, c, d| a - b / c * d,
+        (Add (Mul (Sub _ _) _) _) => cheap |a, b, c, d| (a - b) * c + d,
+        (Add (Mul _ _) (Mul _ _)) => cheap |a, b, c, d| a * b + c * d,
+        (Add (Mul (Mul _ _) _) _) => cheap |a, b, c, d| a * b * c + d,
+        (Add (Mul _ _) _) => cheap |a, b, c| a * b + c,
+        (Sub (Mul _ _) _) => cheap |a, b, c| a * b - c,
+        (Sub _ (Mul _ _)) => cheap |a, b, c| a - b * c,
         (Mul (Mul _ _) _) => cheap |a, b, c| a * b * c,
         (Mul (Sub _ _) _) => cheap |a, b, c| (a - b) * c,
     }

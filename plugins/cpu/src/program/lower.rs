@@ -145,7 +145,8 @@ impl Graph {
                 self.push(Origin::Parameter(Parameter::Scalar(immediate as usize, ty)), ty.size())
             }
             Opcode::Constant => self.push(Origin::Constant(lane_bits(immediate, ty)), ty.size()),
-            Opcode::Bitcast => first().0,
+            // No routine contracts, so a barrier's operand is rounded already.
+            Opcode::Bitcast | Opcode::Barrier => first().0,
             Opcode::Cast if same_bits(first().1) && first().1.size() == ty.size() => first().0,
             Opcode::Cast => self.unary(convert::cast::<L>(first().1, ty)?, first().0, ty.size()),
             Opcode::Narrow => {

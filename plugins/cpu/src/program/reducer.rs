@@ -35,9 +35,11 @@ impl Reducer {
         };
         let value = instruction(output.value);
         let is_square = matches!(*value.operands(), [a, b] if value.opcode == Opcode::Mul && a == b && is_loaded(a));
-        let squares = (is_square && (wide, reduction) == (DType::F32, Reduction::Sum))
-            .then_some(routine!(L, |a: f32, b: f32, c: f32, d: f32| L::mul_add(a, a, b * b)
-                + L::mul_add(c, c, d * d)));
+        let squares =
+            (is_square && (wide, reduction) == (DType::F32, Reduction::Sum))
+                .then_some(
+                    routine!(L, |a: f32, b: f32, c: f32, d: f32| (a * a + b * b) + (c * c + d * d))
+                );
         with_reduction!(wide, reduction, |T, C| {
             let combine = routine!(L, |a: T, b: T| C::combine(a, b));
             let four = routine!(L, |a: T, b: T, c: T, d: T| C::combine(

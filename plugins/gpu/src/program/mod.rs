@@ -55,7 +55,9 @@ pub(crate) fn info(variants: &[Variant]) -> ProgramInfo {
         Mode::Interpreted => "interpreted".into(),
         Mode::Compiled => variant.geometry.to_string(),
     };
-    let mut info = ProgramInfo::new(Opcode::ALL).reductions().max_operands(MAX_OPERANDS);
+    // The dialect forbids contraction.
+    let mut info =
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts().max_operands(MAX_OPERANDS);
     info.variants = variants.iter().map(name).collect();
     info
 }
