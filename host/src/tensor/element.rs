@@ -50,7 +50,7 @@ macro_rules! numeric_elements {
         )*
 
         /// The element of that dtype at the start of `bytes`.
-        pub(super) fn decode(dtype: DType, bytes: &[u8]) -> Scalar {
+        pub(crate) fn decode(dtype: DType, bytes: &[u8]) -> Scalar {
             let bytes = &bytes[..dtype.size()];
             match dtype {
                 $(DType::$dtype => bytemuck::pod_read_unaligned::<$type>(bytes).into(),)*
@@ -63,7 +63,7 @@ macro_rules! numeric_elements {
 numeric_elements!(u8: U8, i8: I8, i16: I16, i32: I32, i64: I64, f16: F16, bf16: BF16, f32: F32, f64: F64);
 
 /// Appends `number` as an element of that dtype.
-pub(super) fn encode(dtype: DType, number: Scalar, bytes: &mut Vec<u8>) {
+pub(crate) fn encode(dtype: DType, number: Scalar, bytes: &mut Vec<u8>) {
     let stored = number.stored_as(dtype);
     let (integer, real) = (stored.to_i64(), stored.to_f64());
     match dtype {

@@ -18,6 +18,7 @@ use std::sync::Arc;
 use opdock_plugin::DType;
 
 pub use element::Element;
+pub(crate) use element::{decode, encode};
 pub use pointwise::Operand;
 pub(crate) use storage::Storage;
 pub(crate) use transfer::zeroed;

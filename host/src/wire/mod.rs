@@ -1,5 +1,11 @@
 //! The call format: one operator call, or its reply, as a line of JSON. `docs/calls.md` specifies it.
+//!
+//! Elements go from the line to their dtype's bytes, and from those to the output, with no tree of
+//! JSON values between. So a call's memory follows its data.
 
+mod format;
+mod limit;
+mod memory;
 #[doc(hidden)]
 pub mod plain;
 mod read;
@@ -7,63 +13,66 @@ mod write;
 
 use std::io::{self, BufRead, Read, Write};
 
-use serde_json::{Value as Json, json};
-
 use crate::error::invalid;
-use crate::{Device, Error, Route};
-
-/// The version of the format. A call without one has version 1.
-const VERSION: u64 = 1;
+use crate::{Device, Result, Route};
+use write::Reply;
 
 /// The most bytes in one call.
 pub const MAX_LINE_BYTES: usize = 64 << 20;
 
 /// Answers each call in `input` with a line of `output`, flushed. Blank lines are passed over.
-pub fn serve(device: &Device, mut input: impl BufRead, mut output: impl Write) -> io::Result<()> {
-    let mut line = Vec::new();
-    while input.by_ref().take(MAX_LINE_BYTES as u64 + 1).read_until(b'\n', &mut line)? > 0 {
-        let reply = if line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n") {
-            input.skip_until(b'\n')?;
-            Some(failure(
-                &invalid!("the line is over the limit of {MAX_LINE_BYTES} bytes"),
-                Vec::new(),
-            ))
-        } else {
-            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
-            (!text.is_empty()).then(|| answer(device, text))
+pub fn serve(device: &Device, mut input: impl BufRead, output: impl Write) -> io::Result<()> {
+    // A reply is written in pieces as small as one element.
+    let mut output = io::BufWriter::new(output);
+    while let Some(line) = next_line(&mut input)? {
+        let reply = match line.as_deref().map(trimmed) {
+            Ok([]) => continue,
+            Ok(text) => answer(device, text),
+            Err(error) => Reply::refusal(error.clone()),
         };
-        if let Some(reply) = reply {
-            writeln!(output, "{reply}")?;
-            output.flush()?;
-        }
-        line.clear();
+        serde_json::to_writer(&mut output, &reply)?;
+        writeln!(output)?;
+        output.flush()?;
     }
     Ok(())
 }
 
-fn answer(device: &Device, line: &[u8]) -> Json {
-    let (call, storages) = match read::call(device, line) {
-        Ok(read) => read,
-        Err(error) => return failure(&error, Vec::new()),
-    };
-    let (results, route) = Route::of(|| call.run(device, &storages));
-    let results = results.and_then(|results| {
-        device.synchronize()?;
-        results
-            .iter()
-            .map(|result| write::result(result, &storages))
-            .collect::<crate::Result<Vec<_>>>()
-    });
-    // A storage that a failure left undefined is null.
-    let after = storages.iter().map(|storage| write::data(storage).unwrap_or_default()).collect();
-    match results {
-        Ok(results) => {
-            json!({"results": results, "storages": Json::Array(after), "route": route.name()})
+/// The next line, or why it was skipped. `None` at the end of the input.
+fn next_line(input: &mut impl BufRead) -> io::Result<Option<Result<Vec<u8>>>> {
+    const FIRST_PIECE_BYTES: usize = 1 << 12;
+    let mut line = Vec::new();
+    while !line.ends_with(b"\n") {
+        let piece = line.len().max(FIRST_PIECE_BYTES).min(MAX_LINE_BYTES + 1 - line.len());
+        let room = match piece {
+            0 => Err(invalid!("the line is over the limit of {MAX_LINE_BYTES} bytes")),
+            _ => memory::reserve(&mut line, piece, "for the line"),
+        };
+        if let Err(error) = room {
+            input.skip_until(b'\n')?;
+            return Ok(Some(Err(error)));
         }
-        Err(error) => failure(&error, after),
+        if input.take(piece as u64).read_until(b'\n', &mut line)? == 0 {
+            break;
+        }
     }
+    Ok((!line.is_empty()).then_some(Ok(line)))
 }
 
-fn failure(error: &Error, storages: Vec<Json>) -> Json {
-    json!({"error": error.to_string(), "kind": error.kind(), "storages": storages})
+fn trimmed(line: &[u8]) -> &[u8] {
+    line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii()
+}
+
+fn answer(device: &Device, line: &[u8]) -> Reply {
+    let (call, storages) = match read::call(device, line) {
+        Ok(read) => read,
+        Err(error) => return Reply::refusal(error),
+    };
+    let outcome = limit::check_ahead(&call, device, &storages).and_then(|()| {
+        let (results, route) = Route::of(|| call.run(device, &storages));
+        let results = results?;
+        device.synchronize()?;
+        limit::check_results(&results)?;
+        Ok((results, route))
+    });
+    Reply::download(outcome, &storages)
 }

@@ -1,52 +1,47 @@
 //! Reads a call.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
-use serde_json::{Map, Value as Json};
+use serde_json::Value as Json;
+use serde_json::value::RawValue;
 
-use super::VERSION;
+use super::format::{self, VERSION, View, fold, parsed};
+use super::memory;
 use crate::error::{ensure, invalid};
-use crate::{DType, Device, Error, MemoryFormat, Result, Scalar, Tensor, Value};
+use crate::tensor::encode;
+use crate::{DType, Device, Error, MemoryFormat, Operator, Result, Scalar, Tensor, Value};
 
-#[derive(Deserialize)]
-pub(super) struct Call {
-    version: Option<u64>,
+/// The elements stay text until the dtype is known, since its key may come after them.
+type Storage<'a> = format::Storage<&'a RawValue>;
+
+/// A call whose arguments are still text, so that it can run on several devices' storages.
+pub(super) struct Call<'a> {
     op: String,
-    #[serde(default)]
-    storages: Vec<Storage>,
-    #[serde(default)]
-    args: Map<String, Json>,
+    /// In the order of the line.
+    args: Vec<(String, &'a RawValue)>,
 }
 
-#[derive(Deserialize)]
-struct Storage {
-    dtype: String,
-    data: Vec<Json>,
-}
-
-#[derive(Deserialize)]
-struct View {
-    storage: usize,
-    #[serde(default)]
-    offset: i64,
-    shape: Vec<i64>,
-    strides: Vec<i64>,
-}
+/// Arguments by their names in the schema.
+type Named<'a> = Vec<(&'a str, Value)>;
 
 /// A call, and its storages on the device.
-pub(super) fn call(device: &Device, line: &[u8]) -> Result<(Call, Vec<Tensor>)> {
-    let call: Call = serde_json::from_slice(line)
-        .map_err(|error| invalid!("the line is not a call: {error}"))?;
+pub(super) fn call<'a>(device: &Device, line: &'a [u8]) -> Result<(Call<'a>, Vec<Tensor>)> {
+    memory::check(line)?;
+    let call: format::Call<Vec<Storage<'a>>, BTreeMap<String, &RawValue>> =
+        parsed(serde_json::from_slice(line))?;
     let version = call.version.unwrap_or(1);
     ensure!(
         version <= VERSION,
         "the call has version {version}, and this release reads up to {VERSION}"
     );
-    let storages =
-        call.storages.iter().enumerate().map(|(index, storage)| {
-            storage.upload(device).map_err(within(format!("storage {index}")))
-        });
+    let storages = call.storages.iter().enumerate().map(|(index, storage)| {
+        upload(storage, device).map_err(within(format!("storage {index}")))
+    });
     let storages = storages.collect::<Result<_>>()?;
-    Ok((call, storages))
+    let mut args = Vec::from_iter(call.args);
+    args.sort_by_key(|(_, text)| text.get().as_ptr());
+    Ok((Call { op: call.op, args }, storages))
 }
 
 fn within(part: String) -> impl FnOnce(Error) -> Error {
@@ -56,37 +51,65 @@ fn within(part: String) -> impl FnOnce(Error) -> Error {
     }
 }
 
-impl Call {
-    pub(super) fn run(&self, device: &Device, storages: &[Tensor]) -> Result<Vec<Value>> {
+impl Call<'_> {
+    /// Its operator, and its arguments with views of these storages.
+    pub(super) fn arguments(
+        &self,
+        device: &Device,
+        storages: &[Tensor],
+    ) -> Result<(&'static Operator, Named<'_>)> {
         let operator = device.operator(&self.op)?;
-        let arguments = self.args.iter().map(|(name, json)| {
-            Ok((name.as_str(), value(json, storages).map_err(within(name.clone()))?))
+        let arguments = self.args.iter().map(|(name, text)| {
+            Ok((name.as_str(), argument(text, storages).map_err(within(name.clone()))?))
         });
-        let arguments = arguments
-            .collect::<Result<Vec<_>>>()
-            .map_err(|error| error.in_operator(operator.name()))?;
+        let arguments =
+            arguments.collect::<Result<_>>().map_err(|error| error.in_operator(operator.name()))?;
+        Ok((operator, arguments))
+    }
+
+    pub(super) fn run(&self, device: &Device, storages: &[Tensor]) -> Result<Vec<Value>> {
+        let (operator, arguments) = self.arguments(device, storages)?;
         operator.call(device, Vec::new(), &arguments)
     }
 }
 
-impl Storage {
-    fn upload(&self, device: &Device) -> Result<Tensor> {
-        let dtype = dtype(&self.dtype)?;
-        let elements = self.data.iter().map(|json| {
-            let exact = |number: &Scalar| {
-                dtype.is_float() || number.stored_as(dtype).to_f64() == number.to_f64()
-            };
-            let number = number(json)
-                .filter(|number| exact(number) && (dtype == DType::Bool || !json.is_boolean()));
-            number.ok_or_else(|| invalid!("{json} is not an element of {dtype}"))
-        });
-        Tensor::from_scalars(
-            device,
-            &elements.collect::<Result<Vec<_>>>()?,
-            &[self.data.len() as i64],
-            dtype,
-        )
+fn upload(storage: &Storage<'_>, device: &Device) -> Result<Tensor> {
+    let (dtype, mut bytes) = (dtype(&storage.dtype)?, Vec::new());
+    let most_elements = storage.data.get().split(',').count();
+    memory::reserve(&mut bytes, most_elements * dtype.size(), "for a storage")?;
+    let append = |so_far: Result<()>, json: Json| {
+        so_far.and_then(|()| element(&json, dtype)).map(|number| encode(dtype, number, &mut bytes))
+    };
+    parsed(fold(storage.data, Ok(()), append))??;
+    Tensor::from_bytes(device, &bytes, &[(bytes.len() / dtype.size()) as i64], dtype)
+}
+
+/// A float may round to its dtype, but not to infinity. Any other element must be exact.
+fn element(json: &Json, dtype: DType) -> Result<Scalar> {
+    let fits = |number: &Scalar| {
+        let (given, stored) = (number.to_f64(), number.stored_as(dtype).to_f64());
+        match number {
+            Scalar::Bool(_) => dtype == DType::Bool,
+            _ if dtype.is_float() => stored.is_finite() == given.is_finite(),
+            // An integer beyond i64 is parsed as a float, which may round to i64's own ends.
+            Scalar::Float(_) => stored == given && given.abs() < i64::MAX as f64,
+            _ => stored == given,
+        }
+    };
+    number(json).filter(fits).ok_or_else(|| invalid!("{json} is not an element of {dtype}"))
+}
+
+/// As [`value`], with a list parsed one item at a time.
+fn argument(text: &RawValue, storages: &[Tensor]) -> Result<Value> {
+    if !text.get().starts_with('[') {
+        return value(&parsed(Json::deserialize(text))?, storages);
     }
+    let append = |items: Result<Vec<Value>>, item: &RawValue| {
+        let mut items = items?;
+        items.push(argument(item, storages)?);
+        Ok(items)
+    };
+    parsed(fold(text, Ok(Vec::new()), append))?.map(Value::List)
 }
 
 fn dtype(name: &str) -> Result<DType> {

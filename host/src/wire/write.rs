@@ -1,33 +1,110 @@
 //! Writes a reply.
 
-use serde_json::{Value as Json, json};
+use rustc_hash::FxHashMap;
+use serde::ser::{Serialize, SerializeMap, Serializer};
+use serde_json::Value as Json;
 
-use crate::{DType, Result, Scalar, Tensor, Value};
+use crate::tensor::decode;
+use crate::{DType, Error, Result, Route, Scalar, Tensor, Value};
 
-pub(super) fn result(value: &Value, storages: &[Tensor]) -> Result<Json> {
-    match value {
-        Value::Tensor(tensor) => {
-            let mut json = json!({"dtype": tensor.dtype().name(), "shape": tensor.shape(), "data": data(tensor)?});
-            if let Some(storage) =
-                storages.iter().position(|storage| storage.shares_storage(tensor))
-            {
-                json["storage"] = storage.into();
+/// A reply whose elements are all on the host, so that nothing fails once its line has begun.
+pub(super) struct Reply {
+    outcome: Result<(Vec<Output>, Route)>,
+    /// `None` for a storage that a failure left undefined.
+    storages: Vec<Option<Data>>,
+}
+
+#[derive(serde::Serialize)]
+#[serde(untagged)]
+enum Output {
+    Tensor {
+        dtype: &'static str,
+        shape: Vec<i64>,
+        data: Data,
+        /// The index of the input storage that it is a view of.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        storage: Option<usize>,
+    },
+    List(Vec<Output>),
+    Plain(Json),
+}
+
+/// A tensor's elements in row-major order.
+struct Data {
+    dtype: DType,
+    bytes: Vec<u8>,
+}
+
+impl Reply {
+    /// For a line that was not read as a call.
+    pub(super) fn refusal(error: Error) -> Self {
+        Self { outcome: Err(error), storages: Vec::new() }
+    }
+
+    /// For a call that has ended, with its input storages as they now are.
+    pub(super) fn download(outcome: Result<(Vec<Value>, Route)>, storages: &[Tensor]) -> Self {
+        let after: Vec<_> = storages.iter().map(Data::download).collect();
+        let outcome = outcome.and_then(|(results, route)| {
+            // Beside results, a storage that did not fit would pass for an undefined one.
+            let mut errors = after.iter().filter_map(|data| data.as_ref().err());
+            if let Some(error) = errors.find(|error| error.kind() == "memory") {
+                return Err(error.clone());
             }
-            Ok(json)
-        }
-        Value::List(items) => items.iter().map(|item| result(item, storages)).collect(),
-        Value::Number(number) => Ok(element(*number, DType::F64)),
-        _ => Ok(Json::Null),
+            let indices = storages.iter().map(|own| own.storage().id()).zip(0..).collect();
+            Ok((Output::download_all(results, &indices)?, route))
+        });
+        Self { outcome, storages: after.into_iter().map(Result::ok).collect() }
     }
 }
 
-pub(super) fn data(tensor: &Tensor) -> Result<Json> {
-    let limit = super::MAX_LINE_BYTES as i64;
-    crate::error::ensure!(
-        tensor.numel() <= limit,
-        "the result ({tensor:?}) is over the limit of {limit} elements"
-    );
-    Ok(tensor.to_scalars()?.into_iter().map(|number| element(number, tensor.dtype())).collect())
+impl Serialize for Reply {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let mut reply = serializer.serialize_map(None)?;
+        match &self.outcome {
+            Ok((results, route)) => {
+                reply.serialize_entry("results", results)?;
+                reply.serialize_entry("storages", &self.storages)?;
+                reply.serialize_entry("route", route.name())?;
+            }
+            Err(error) => {
+                reply.serialize_entry("error", &format_args!("{error}"))?;
+                reply.serialize_entry("kind", error.kind())?;
+                reply.serialize_entry("storages", &self.storages)?;
+            }
+        }
+        reply.end()
+    }
+}
+
+impl Output {
+    /// `indices` has the index of each input storage, by its id.
+    fn download_all(values: Vec<Value>, indices: &FxHashMap<usize, usize>) -> Result<Vec<Self>> {
+        let download = |value| match value {
+            Value::Tensor(tensor) => Ok(Self::Tensor {
+                dtype: tensor.dtype().name(),
+                shape: tensor.shape().to_vec(),
+                data: Data::download(&tensor)?,
+                storage: indices.get(&tensor.storage().id()).copied(),
+            }),
+            Value::List(items) => Self::download_all(items, indices).map(Self::List),
+            Value::Number(number) => Ok(Self::Plain(element(number, DType::F64))),
+            _ => Ok(Self::Plain(Json::Null)),
+        };
+        values.into_iter().map(download).collect()
+    }
+}
+
+impl Data {
+    fn download(tensor: &Tensor) -> Result<Self> {
+        Ok(Self { dtype: tensor.dtype(), bytes: tensor.to_bytes()? })
+    }
+}
+
+impl Serialize for Data {
+    fn serialize<S: Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        let elements = self.bytes.chunks_exact(self.dtype.size());
+        serializer.collect_seq(elements.map(|bytes| element(decode(self.dtype, bytes), self.dtype)))
+    }
 }
 
 pub(super) fn element(number: Scalar, dtype: DType) -> Json {

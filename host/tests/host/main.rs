@@ -1,5 +1,6 @@
 //! The host as an application sees it, on the built-in and the example drivers.
 
+mod calls;
 mod command;
 mod custom;
 mod faults;

@@ -163,11 +163,9 @@ fn run(Cli { command, target }: Cli) -> Result<()> {
         Command::Ops { pattern, json } => ops::list(&target.open()?, matching(pattern), json),
         Command::Explain { operator, dtype } => explain::run(&target.open()?, &operator, dtype),
         Command::Advise { profile, json } => advise::run(&profile, json),
-        Command::Call => Ok(opdock::wire::serve(
-            &target.open()?,
-            io::stdin().lock(),
-            io::BufWriter::new(io::stdout()),
-        )?),
+        Command::Call => {
+            Ok(opdock::wire::serve(&target.open()?, io::stdin().lock(), io::stdout())?)
+        }
         Command::Bench { pattern, json } => bench::run(&target.open()?, matching(pattern), json),
         Command::Tune { json } => tune::run(&target.open()?, json),
         Command::New { name, lang } => new::create(&name, lang),
