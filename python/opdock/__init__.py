@@ -2,15 +2,16 @@
 
 import atexit
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from . import _native
-from ._native import StrictError, set_fusion, set_index_checks
+from ._native import DeviceError, StrictError, set_fusion, set_index_checks
 from ._profile import Profile, profile
 from ._stats import reset_stats, stats
+from ._strict import strict
 
 __all__ = [
+    "DeviceError",
+    "FallbackWarning",
     "Profile",
     "StrictError",
     "profile",
@@ -29,11 +30,5 @@ if os.environ.get("OPDOCK_PROFILE"):
 synchronize = _native.synchronize
 
 
-@contextmanager
-def strict(enabled: bool = True) -> Iterator[None]:
-    """Makes the host route raise `StrictError`, on every thread."""
-    former = _native.set_strict(enabled)
-    try:
-        yield
-    finally:
-        _native.set_strict(former)
+class FallbackWarning(UserWarning):
+    """A call was refused as invalid on the device, yet PyTorch accepted it and ran it instead."""

@@ -47,8 +47,11 @@ pub(crate) type Outline = (Vec<i64>, Vec<i64>, Py<PyAny>);
 
 /// Why a call did not run in the host.
 pub(crate) enum Stop {
-    /// The host does not take it, and nothing has changed. PyTorch may know what to do.
-    Declined(String),
+    /// It is beyond what opdock computes with, such as a complex tensor. Nothing has changed.
+    Unsupported(String),
+    /// The operator's entry holds it for the caller's mistake. Nothing has changed.
+    Invalid(String),
+    /// Anything else, which no other route may hide.
     Failed(PyErr),
 }
 
@@ -59,13 +62,13 @@ impl From<PyErr> for Stop {
 }
 
 #[cold]
-fn declined(reason: &str) -> Stop {
-    Stop::Declined(reason.to_owned())
+fn unsupported(reason: &str) -> Stop {
+    Stop::Unsupported(reason.to_owned())
 }
 
 #[cold]
 fn unknown(object: &Bound<'_, PyAny>) -> Stop {
-    Stop::Declined(format!("opdock does not compute with {object}"))
+    Stop::Unsupported(format!("opdock does not compute with {object}"))
 }
 
 /// Reads the arguments of one call, and sums them up.
@@ -144,7 +147,7 @@ impl Reader {
             Kind::Device => {
                 // With no tensor before it, this is what brought the call here.
                 if self.device.is_some() && !torch::is_opdock(object)? {
-                    return Err(declined("it asks for a device that is not opdock's"));
+                    return Err(unsupported("it asks for a device that is not opdock's"));
                 }
                 let index = torch::device_index(object)?;
                 self.device.get_or_insert(index);
@@ -152,7 +155,7 @@ impl Reader {
             }
             Kind::Layout if object.is(&torch.strided) => Value::None,
             Kind::Layout => return Err(unknown()),
-            Kind::Generator => return Err(declined("it is given a generator of the CPU")),
+            Kind::Generator => return Err(unsupported("it is given a generator of the CPU")),
         })
     }
 
@@ -160,22 +163,23 @@ impl Reader {
     fn tensor(&mut self, object: &Bound<'_, PyAny>) -> Result<Value, Stop> {
         let read = self.torch.exchange.describe(object, |described| {
             if described.device_type != dlpack::EXTENSION {
-                return Err(declined("a tensor is not on opdock"));
+                return Err(unsupported("a tensor is not on opdock"));
             } else if described.shape.len() > MAX_RANK {
-                return Err(Stop::Declined(format!("a tensor's rank is over {MAX_RANK}")));
+                return Err(Stop::Unsupported(format!("a tensor's rank is over {MAX_RANK}")));
             } else if described.data.is_null() && !described.shape.contains(&0) {
-                return Err(declined("a tensor has no data"));
+                return Err(unsupported("a tensor has no data"));
             }
             let dtype = described.data_type.dtype();
             let dtype =
-                dtype.ok_or_else(|| declined("opdock does not compute in a tensor's dtype"))?;
+                dtype.ok_or_else(|| unsupported("opdock does not compute in a tensor's dtype"))?;
             self.typed |= dtype.is_float();
             self.device.get_or_insert(described.device_index);
             let tensor = handles::tensor(described, dtype)?;
             self.elements = self.elements.saturating_add(tensor.numel());
             Ok(tensor.into())
         });
-        read.unwrap_or_else(|_| Err(declined("a tensor is not dense")))
+        // PyTorch cannot describe a sparse or quantized tensor, for example.
+        read.unwrap_or_else(|_| Err(unsupported("a tensor is not dense")))
     }
 }
 

@@ -39,7 +39,8 @@ pub(crate) struct Kernel {
     returns: Vec<Option<usize>>,
     /// It writes to the list that is its first argument, of which autograd does not learn.
     writes_list: bool,
-    /// Is given the reason, the arguments and the keyword arguments of a call that is declined.
+    /// Takes a call that opdock refuses: the reason, whether that makes the call invalid and not
+    /// just unsupported, the arguments and the keyword arguments.
     otherwise: Py<PyAny>,
     calls: [AtomicU64; ROUTES.len()],
 }
@@ -74,14 +75,14 @@ impl Kernel {
         args: &Bound<'py, PyTuple>,
         kwargs: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Object<'py>> {
-        match self.run(args, kwargs) {
-            Ok(result) => Ok(result),
-            Err(Stop::Failed(error)) => Err(error),
-            Err(Stop::Declined(reason)) => {
-                let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(args.py()));
-                self.otherwise.bind(args.py()).call1((reason, args, kwargs))
-            }
-        }
+        let (reason, invalid) = match self.run(args, kwargs) {
+            Ok(result) => return Ok(result),
+            Err(Stop::Failed(error)) => return Err(error),
+            Err(Stop::Unsupported(reason)) => (reason, false),
+            Err(Stop::Invalid(reason)) => (reason, true),
+        };
+        let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(args.py()));
+        self.otherwise.bind(args.py()).call1((reason, invalid, args, kwargs))
     }
 
     /// The shape, strides and dtype of each tensor that a call would give. Its arguments are all
@@ -91,7 +92,7 @@ impl Kernel {
         let values = args.iter().zip(&self.parameters);
         let values = values.map(|(object, (_, kind))| reader.outlined(*kind, object, &meta));
         let values = values.collect::<Result<_, _>>().map_err(|stop| match stop {
-            Stop::Declined(reason) => PyTypeError::new_err(reason),
+            Stop::Unsupported(reason) | Stop::Invalid(reason) => PyTypeError::new_err(reason),
             Stop::Failed(error) => error,
         })?;
         let results = framework::call(self.operator, &meta, values, &[]).map_err(raise)?;
@@ -146,11 +147,11 @@ impl Kernel {
         };
         let (results, route) = if reader.is_small() { call() } else { py.detach(call) };
         let results: SmallVec<[Value; 1]> = results.map_err(|error| match error {
-            Error::Invalid { reason, .. } => Stop::Declined(reason),
+            Error::Invalid { reason, .. } => Stop::Invalid(reason),
             error => Stop::Failed(raise(error)),
         })?;
         if !reader.typed && self.misses_default_dtype(py, &results)? {
-            return Err(Stop::Declined("the default dtype is not float32".into()));
+            return Err(Stop::Unsupported("the default dtype is not float32".into()));
         }
         if let Some(index) = ROUTES.iter().position(|&known| known == route) {
             self.calls[index].fetch_add(1, Ordering::Relaxed);

@@ -18,7 +18,7 @@ mod torch;
 mod _native {
     #[pymodule_export]
     use crate::{
-        error::StrictError,
+        error::{DeviceError, StrictError},
         guard::{guard_type, raise_interrupted},
         kernel::{Kernel, operators},
         memory::{download, empty, empty_strided, upload},

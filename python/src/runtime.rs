@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, OnceLock};
 
 use opdock::internal::framework;
-use opdock::{Device, Runtime, RuntimeBuilder};
+use opdock::{Device, Error, Runtime, RuntimeBuilder};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
@@ -35,7 +35,6 @@ static RUNTIME: LazyLock<opdock::Result<Runtime>> = LazyLock::new(|| {
 
 /// In the order of opening. An index stands for its device for good.
 static DEVICES: [OnceLock<Device>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
-static STRICT: AtomicBool = AtomicBool::new(false);
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn runtime() -> PyResult<&'static Runtime> {
@@ -118,29 +117,39 @@ pub(crate) fn forked() {
     FORKED.store(opened().next().is_some(), Ordering::Relaxed);
 }
 
-/// Waits for one device, or for all that are not lost.
+/// Waits for one device, or for all. The first failure is raised, with any others as its notes.
 #[pyfunction]
 #[pyo3(signature = (index=None))]
 pub(crate) fn synchronize(py: Python<'_>, index: Option<usize>) -> PyResult<()> {
     check_process()?;
     let only = index.map(device).transpose()?;
-    let wait = || match only {
-        Some(device) => device.synchronize(),
-        None => opened().filter(|device| !device.is_lost()).try_for_each(Device::synchronize),
+    let wait = || -> Vec<Error> {
+        let failure = |device: &Device| device.synchronize().err();
+        match only {
+            Some(device) => failure(device).into_iter().collect(),
+            None => opened().filter(|device| !is_replaced(device)).filter_map(failure).collect(),
+        }
     };
     // A linked driver works on the caller's thread, so there is nothing to wait for but that.
     let queued = opened().any(|device| device.plugin().path().is_some());
-    if queued { py.detach(wait) } else { wait() }.map_err(raise)
+    let mut failures = if queued { py.detach(wait) } else { wait() }.into_iter();
+    let Some(first) = failures.next().map(raise) else { return Ok(()) };
+    failures.try_for_each(|other| first.add_note(py, other.to_string()))?;
+    Err(first)
 }
 
-/// Gives the former setting.
+/// Whether it is lost and has been opened anew, under a later index.
+fn is_replaced(device: &Device) -> bool {
+    let mut later = opened().skip_while(|&known| known != device).skip(1);
+    device.is_lost() && later.any(|known| known.name() == device.name())
+}
+
 #[pyfunction]
-pub(crate) fn set_strict(strict: bool) -> PyResult<bool> {
-    runtime()?.set_strict(strict);
-    Ok(STRICT.swap(strict, Ordering::Relaxed))
+pub(crate) fn set_strict(strict: bool) -> PyResult<()> {
+    runtime().map(|runtime| runtime.set_strict(strict))
 }
 
-/// Whether elementwise work waits to be merged with what follows it; it does by default.
+/// Whether elementwise work waits to be fused with what follows it; it does by default.
 #[pyfunction]
 pub(crate) fn set_fusion(fuse: bool) -> PyResult<()> {
     runtime().map(|runtime| runtime.set_fusion(fuse))
@@ -172,12 +181,12 @@ pub(crate) fn set_seed(seed: u64) -> PyResult<()> {
 
 #[pyfunction]
 pub(crate) fn random_state() -> PyResult<(u64, u64)> {
-    device(0).map(framework::random_state)
+    runtime().map(framework::random_state)
 }
 
 #[pyfunction]
 pub(crate) fn set_random_state(seed: u64, calls: u64) -> PyResult<()> {
-    device(0).map(|device| framework::set_random_state(device, (seed, calls)))
+    runtime().map(|runtime| framework::set_random_state(runtime, (seed, calls)))
 }
 
 #[pyfunction]

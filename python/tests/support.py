@@ -1,4 +1,7 @@
 import copy
+import subprocess
+import sys
+import textwrap
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -17,6 +20,14 @@ def assert_close(actual, expected, tolerance=1e-5):
 
 def host_calls():
     return {name: routes["host"] for name, routes in opdock.stats().items() if "host" in routes}
+
+
+def run_apart(script):
+    """What a script prints in a process of its own."""
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    ended = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
 
 
 def assert_same_pass(module, inputs, device, tolerance=1e-5):

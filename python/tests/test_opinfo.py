@@ -134,6 +134,7 @@ def test_opinfo(device, request, monkeypatch, capsys):
     limit = None if request.config.getoption("--every-sample") else SAMPLES_IN_A_QUICK_RUN
     survey = Survey()
     warnings.simplefilter("ignore")
+    warnings.simplefilter("error", opdock.FallbackWarning)
     for op in (own for own in operators(monkeypatch) if chosen.search(own.full_name)):
         graded = op.supports_autograd and torch.float32 in op.supported_backward_dtypes("cpu")
         samples = op.sample_inputs("cpu", torch.float32, requires_grad=graded)

@@ -3,6 +3,7 @@
 import multiprocessing
 import subprocess
 import sysconfig
+import threading
 from pathlib import Path
 
 import pytest
@@ -45,6 +46,38 @@ def test_strict_mode_refuses_both_hosts(device):
             far.add_(1)
     assert tensor.tolist() == far.tolist() == [1, 1]
     assert_close(tensor.digamma_(), torch.ones(2).digamma())
+
+
+@pytest.mark.parametrize("other_leaves_first", [False, True])
+def test_strict_mode_lasts_until_its_last_thread_leaves(other_leaves_first, device):
+    entered, may_leave = threading.Event(), threading.Event()
+
+    def other():
+        with opdock.strict():
+            entered.set()
+            may_leave.wait()
+
+    def is_strict():
+        try:
+            torch.ones(1, device=device).digamma()
+        except opdock.StrictError:
+            return True
+        return False
+
+    thread = threading.Thread(target=other, daemon=True)
+    with opdock.strict():
+        thread.start()
+        entered.wait()
+        if other_leaves_first:
+            may_leave.set()
+            thread.join()
+        with opdock.strict(False):
+            assert not is_strict()
+        assert is_strict()
+    assert is_strict() != other_leaves_first
+    may_leave.set()
+    thread.join()
+    assert not is_strict()
 
 
 def test_the_cpu_writes_back_only_its_view(device):

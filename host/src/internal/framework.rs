@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use crate::layout::Layout;
 use crate::ops::pointwise::{self, Term};
-use crate::runtime::RandomStream;
+use crate::runtime::{RandomStream, Runtime};
 use crate::{DType, Device, MemoryFormat, Operator, Result, Tensor, Value, profile, router};
 
 /// As [`Device::call_with`], with no look-up and no copy of the arguments.
@@ -76,15 +76,15 @@ pub fn leave(device: &Device, operator: &'static str, reason: &str) -> Result<()
     router::scoped(operator, Some(device), count)
 }
 
-/// The seed of the device's runtime, and the number of random calls since it was set.
-pub fn random_state(device: &Device) -> (u64, u64) {
-    let RandomStream { seed, index } = *device.settings().random.lock();
+/// The seed, and the number of random calls since it was set.
+pub fn random_state(runtime: &Runtime) -> (u64, u64) {
+    let RandomStream { seed, index } = *runtime.settings.random.lock();
     (seed, index)
 }
 
 /// Goes back to a [`random_state`].
-pub fn set_random_state(device: &Device, (seed, index): (u64, u64)) {
-    *device.settings().random.lock() = RandomStream { seed, index };
+pub fn set_random_state(runtime: &Runtime, (seed, index): (u64, u64)) {
+    *runtime.settings.random.lock() = RandomStream { seed, index };
 }
 
 /// Lowers [`peak_bytes_in_use`](crate::Counters::peak_bytes_in_use) to what is in use now.

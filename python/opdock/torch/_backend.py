@@ -55,6 +55,8 @@ def install() -> None:
     raw = torch.empty(16, dtype=torch.uint8, device="cpu")
     _native.bind(torch, [raw.view(dtype) for dtype in (*COMPUTED, *_ONLY_HELD)])
     _setup_privateuseone_for_python_backend("opdock", _module, device_guard=_Guard())
+    # A later `torch.manual_seed` reaches the module. This is an earlier one's, or the process's own.
+    _module.manual_seed(torch.initial_seed())
     variable: Any = torch.autograd.Variable
     variable._execution_engine = _Engine(variable._execution_engine)
     for name in _ACCELERATOR_FUNCTIONS.split():

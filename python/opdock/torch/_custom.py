@@ -14,7 +14,7 @@ from ._register import kernel_for
 _schemas: dict[str, str] = {}
 
 
-def _refuse(op: OpOverload, reason: str, args: Arguments, kwargs: Keywords) -> None:
+def _refuse(op: OpOverload, reason: str, invalid: bool, args: Arguments, kwargs: Keywords) -> None:
     raise RuntimeError(f"{op.name()}: {reason}")
 
 

@@ -1,6 +1,7 @@
 """The routes of a call that the table does not take: a decomposition, or else PyTorch's CPU."""
 
 import threading
+import traceback
 from functools import cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._C import DispatchKey
 from torch._decomp import decomposition_table
 from torch._ops import OpOverload
 
-from .. import StrictError, _stats
+from .. import _stats
 from . import _host
 from ._dispatch import (
     COMPUTED,
@@ -27,11 +28,14 @@ from ._dispatch import (
     returned_arguments,
     tensors,
 )
+from ._host import Refusal
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
 # PyTorch's composites for these only say that a backend must supply them.
 _NO_COMPOSITE = (aten.convolution.default, aten.convolution_backward.default)
+
+_UNDEFINED = Refusal("neither opdock nor a decomposition defines it")
 
 
 class _Thread(threading.local):
@@ -48,7 +52,7 @@ def _is_movable(name: str, tensor: Tensor) -> bool:
     return tensor.is_cpu and (tensor.dim() == 0 or name in ("indices", "scalars"))
 
 
-def declined(op: OpOverload, reason: str, args: Arguments, kwargs: Keywords) -> Any:
+def declined(op: OpOverload, reason: str, invalid: bool, args: Arguments, kwargs: Keywords) -> Any:
     """Runs a call that an operator of the table would not take as it was."""
     given = by_name(op, args, kwargs)
     if (moved := _moved_to_device(op, given)) is not None:
@@ -57,10 +61,15 @@ def declined(op: OpOverload, reason: str, args: Arguments, kwargs: Keywords) -> 
     if op is aten._to_copy.default:
         # Either would have PyTorch ask the device for pinned memory.
         kwargs = kwargs | {"non_blocking": False, "pin_memory": None}
+    # The table takes one device at a time, while PyTorch lets a list span several.
+    devices = {own.device for own in tensors(list(given.values()))}
+    refusal = Refusal(reason, invalid and len(devices) < 2)
     for key in (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeImplicitAutograd):
         if has_kernel(op, key.name) and not has_kernel(op, "CPU") and op not in _NO_COMPOSITE:
-            return composite_kernel(op, key)(*args, **kwargs)
-    return _host.call(op, given, reason)
+            result = composite_kernel(op, key)(*args, **kwargs)
+            refusal.overrule(op)
+            return result
+    return _host.call(op, given, refusal)
 
 
 def _moved_to_device(op: OpOverload, given: Keywords) -> Keywords | None:
@@ -81,37 +90,47 @@ def _moved_to_device(op: OpOverload, given: Keywords) -> Keywords | None:
 def unlisted(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """Runs an operator that has no kernel for the device, and no composite in PyTorch's C++."""
     given = by_name(op, args, kwargs)
-    if all(own.dtype in COMPUTED for own in tensors(list(given.values()))):
-        functional = _functional_form(op)
-        if functional is None:
-            result = _decompose(op, args, kwargs)
-        else:
-            result = _through_functional(op, functional, args, kwargs)
-        if result is not NotImplemented:
-            return result
-    return _host.call(op, given, "neither opdock nor a decomposition defines it")
+    if any(own.dtype not in COMPUTED for own in tensors(list(given.values()))):
+        result = Refusal("opdock does not compute in a tensor's dtype")
+    elif (functional := _functional_form(op)) is None:
+        result = _decompose(op, args, kwargs)
+    else:
+        result = _through_functional(op, functional, args, kwargs)
+    return _host.call(op, given, result) if isinstance(result, Refusal) else result
 
 
 def _decompose(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
+    """The results of the operator's decomposition, or a `Refusal`."""
     definition = definitions.get(op) or decomposition_table.get(op)
     if definition is None or op in _thread.decomposing:
-        return NotImplemented
+        return _UNDEFINED
     _thread.decomposing.add(op)
     try:
         result = definition(*args, **kwargs)
-    except (StrictError, torch.OutOfMemoryError):
-        raise
-    except Exception:
-        # Decompositions take less than the CPU does, which also has the right words for a mistake.
-        if op._schema.is_mutable:
+    except Exception as error:
+        # An update may have begun, and the CPU would apply it again.
+        if op._schema.is_mutable or not _is_refusal(error):
             raise
-        return NotImplemented
+        reason = f"its decomposition raised {error!r}"
+        return Refusal(reason, invalid=not isinstance(error, NotImplementedError))
     finally:
         _thread.decomposing.remove(op)
     if result is NotImplemented:
-        return result
+        return _UNDEFINED
     _stats.count(name_of(op), "composite")
     return result if op._schema.is_mutable else _unaliased(result, (args, list(kwargs.values())))
+
+
+def _is_refusal(error: Exception) -> bool:
+    """Whether an exception is how PyTorch refuses arguments, and so no failure and no bug of ours.
+
+    The types are exact, since a device's failure and a lack of memory are `RuntimeError`s too.
+    """
+    if type(error) in (RuntimeError, NotImplementedError):
+        return True
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    in_pytorch = raiser.f_globals.get("__name__", "").partition(".")[0] == "torch"
+    return in_pytorch and type(error) in (AssertionError, IndexError, TypeError, ValueError)
 
 
 def _unaliased(result: Any, inputs: Any) -> Any:
@@ -152,14 +171,14 @@ def _through_functional(
     kwargs = dict(kwargs)
     outs = [kwargs.pop(name) for name in returned_arguments(op) if name in kwargs]
     if not outs or not all(map(on_opdock, outs)):
-        return NotImplemented
+        return _UNDEFINED
     for name in (option.name for option in functional._schema.arguments if option.kwarg_only):
         if name in ("dtype", "device") and kwargs.get(name) is None:
             kwargs[name] = getattr(outs[0], name)
     # PyTorch's own composite for the functional form would call `op` again.
     if kernel := _stats.kernels.get(name_of(functional)):
         result = kernel(*args, **kwargs)
-    elif (result := _decompose(functional, args, kwargs)) is NotImplemented:
+    elif isinstance(result := _decompose(functional, args, kwargs), Refusal):
         return result
     for out, own in zip(outs, tensors(result), strict=True):
         if own.device != out.device or not torch.can_cast(own.dtype, out.dtype):

@@ -1,24 +1,44 @@
 """The last route: download the arguments, run PyTorch's CPU kernel, and upload what it wrote."""
 
+import warnings
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._ops import OpOverload
 
-from .. import _native, _stats
+from .. import FallbackWarning, _native, _stats
+from . import _halves
 from ._dispatch import Keywords, map_tensors, name_of, on_opdock, returned_arguments, tensors
-from ._transfer import byte_range, bytes_of, is_dense
-
-# A mirror starts on a multiple of the widest element, so that every view keeps a whole offset.
-_ALIGNMENT = 16
+from ._mirror import mirror
+from ._transfer import is_dense
 
 # Their kernels update these arguments, though their schemas do not say so.
 _UNDECLARED = {
     "native_batch_norm": ("running_mean", "running_var"),
     "batch_norm_update_stats": ("running_mean", "running_var"),
 }
+
+# These replace every element of `self`, and read none.
+_FILLS = """
+    bernoulli_ cauchy_ exponential_ fill_ geometric_ log_normal_ normal_ random_ uniform_ zero_
+"""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a call did not run on the device."""
+
+    reason: str
+    # It was held for the caller's mistake, so PyTorch is expected to raise its own exception.
+    invalid: bool = False
+
+    def overrule(self, op: OpOverload) -> None:
+        """Is called once PyTorch has accepted the call, which for an invalid one shows a fault."""
+        if self.invalid:
+            message = f"{op} is valid in PyTorch, but was refused on the device: {self.reason}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
 
 
 @cache
@@ -28,39 +48,15 @@ def written(op: OpOverload) -> list[str]:
     return [own.name for own in op._schema.arguments if own.is_write or own.name in undeclared]
 
 
-class _Mirror:
-    """Copies of a call's tensors on the CPU, which alias each other as the originals do."""
-
-    def __init__(self, originals: list[Tensor]) -> None:
-        self._views: dict[int, Tensor] = {}
-        sharing: dict[int, list[Tensor]] = {}
-        for tensor in originals:
-            if tensor.numel() == 0:
-                view = torch.empty_strided(
-                    tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu"
-                )
-                self._views[id(tensor)] = view
-            else:
-                sharing.setdefault(tensor.untyped_storage().data_ptr(), []).append(tensor)
-        for views in sharing.values():
-            self._download(views)
-
-    def _download(self, views: list[Tensor]) -> None:
-        ranges = [byte_range(view) for view in views]
-        start = min(own.start for own in ranges) // _ALIGNMENT * _ALIGNMENT
-        source = bytes_of(views[0].untyped_storage())[start : max(own.stop for own in ranges)]
-        image = torch.empty_like(source, device="cpu")
-        _native.download(image, source)
-        for view, own in zip(views, ranges, strict=True):
-            offset = (own.start - start) // view.element_size()
-            copy = image.new_empty(0, dtype=view.dtype)
-            copy.set_(image.untyped_storage(), offset, view.shape, view.stride())
-            torch._C._set_conj(copy, view.is_conj())
-            torch._C._set_neg(copy, view.is_neg())
-            self._views[id(view)] = copy
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        return self._views.get(id(tensor), tensor)
+@cache
+def _overwritten(op: OpOverload) -> list[str]:
+    """Those of them that it does not read. Only ATen promises that of its `out` arguments."""
+    packet = op.overloadpacket.__name__
+    # This one adds to its `out`.
+    if op.namespace != "aten" or packet == "_compute_linear_combination":
+        return []
+    outs = [own.name for own in op._schema.arguments if own.is_out]
+    return ["self"] if packet in _FILLS.split() else outs
 
 
 def _device_of(op: OpOverload, given: Keywords) -> torch.device:
@@ -90,25 +86,63 @@ def _wrap_numbers(op: OpOverload, arguments: Keywords) -> None:
             arguments[own.name] = torch.tensor(number, dtype=dtype, device="cpu")
 
 
-def call(op: OpOverload, given: Keywords, reason: str) -> Any:
-    device = _device_of(op, given)
-    mirror = _Mirror(list(filter(on_opdock, tensors(list(given.values())))))
-    arguments = {name: map_tensors(mirror, value) for name, value in given.items()}
+def _download(op: OpOverload, given: Keywords) -> Keywords:
+    """The arguments for the CPU."""
+    read = tensors([value for name, value in given.items() if name not in _overwritten(op)])
+    copies = mirror(
+        filter(on_opdock, read), tensors([given.get(name) for name in _overwritten(op)])
+    )
+    arguments = {
+        name: map_tensors(lambda own: copies.get(id(own), own), value)
+        for name, value in given.items()
+    }
     if isinstance(arguments.get("device"), torch.device):
         arguments["device"] = torch.device("cpu")
     _wrap_numbers(op, arguments)
+    return arguments
+
+
+def _compute(op: OpOverload, given: Keywords, refusal: Refusal) -> tuple[Keywords, Any]:
+    """Runs the CPU's kernel. It gives the arguments as the kernel left them, and the results."""
+    arguments, half = _download(op, given), _halves.half_of(given)
+    if half is None:
+        return arguments, op(**arguments)
+    if not _halves.is_unsafe(op):
+        try:
+            return arguments, op(**arguments)
+        except RuntimeError as error:
+            if refusal.invalid or not _halves.is_missing(error):
+                raise
+        if written(op) != _overwritten(op):
+            # It may have begun its update before it met the missing kernel.
+            arguments = _download(op, given)
+    arguments = _halves.widen(arguments, half)
+    return arguments, _halves.narrow(op(**arguments), half)
+
+
+def call(op: OpOverload, given: Keywords, refusal: Refusal) -> Any:
+    device = _device_of(op, given)
     # The CPU goes first, so that a mistake raises PyTorch's own error and counts for nothing.
-    with torch.autocast("cpu", enabled=False):
-        results = op(**arguments)
+    try:
+        with torch.autocast("cpu", enabled=False):
+            arguments, results = _compute(op, given, refusal)
+    except RuntimeError as error:
+        # To PyTorch that is a plain `RuntimeError`, which a decomposition would take for a refusal.
+        if "DefaultCPUAllocator" in str(error):
+            raise torch.OutOfMemoryError(f"{op} does not fit on the host route: {error}") from error
+        raise
     if any(
         own.layout != torch.strided or own.is_quantized or own.is_nested for own in tensors(results)
     ):
         raise NotImplementedError(f"{op}: opdock holds no sparse, quantized or nested tensor")
-    _native.leave(device.index or 0, name_of(op), reason)
+    _native.leave(device.index or 0, name_of(op), refusal.reason)
+    refusal.overrule(op)
     _stats.count(name_of(op), "host")
 
-    for target in tensors([given.get(name) for name in written(op)]):
-        result = mirror(target)
+    targets, updates = (
+        tensors([own.get(name) for name in written(op)]) for own in (given, arguments)
+    )
+    for target, result in zip(targets, updates, strict=True):
         if target.shape != result.shape:
             target.resize_(result.shape)
             if is_dense(result):

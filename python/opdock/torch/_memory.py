@@ -27,10 +27,10 @@ _METADATA_ONLY = (
 )
 
 
-def _copy_by_host(reason: str, args: Arguments, kwargs: Keywords) -> Tensor:
+def _copy_by_host(reason: str, invalid: bool, args: Arguments, kwargs: Keywords) -> Tensor:
     target, source = args[:2]
     if isinstance(source, Tensor) and source.device == target.device and source.data_ptr():
-        if _transfer.is_computable(target) and _transfer.is_computable(source):
+        if invalid:
             raise RuntimeError(f"copy_: {reason}")
         _native.leave(target.device.index, "copy_", reason)
         _stats.count("copy_", "host")
@@ -44,7 +44,7 @@ def _install_copies() -> None:
 
     def copy(target: Tensor, source: Any, non_blocking: bool = False) -> Any:
         if target.is_neg() or (isinstance(source, Tensor) and source.is_neg()):
-            return _copy_by_host("a tensor is a negated view", (target, source), {})
+            return _copy_by_host("a tensor is a negated view", False, (target, source), {})
         return copy_on_device(target, source)
 
     def clone(source: Tensor, **options: Any) -> Any:

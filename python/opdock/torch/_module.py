@@ -1,5 +1,6 @@
 """`torch.opdock`: what PyTorch and its libraries expect of a device's module."""
 
+import secrets
 import struct
 from contextlib import AbstractContextManager, nullcontext
 
@@ -69,10 +70,19 @@ def synchronize(device: Device = None) -> None:
 
 
 def manual_seed_all(seed: int) -> None:
-    _native.set_seed(seed % 2**64)
+    _native.set_seed(int(seed) % 2**64)
 
 
-manual_seed = manual_seed_all
+def seed_all() -> None:
+    """Seeds the generator from the system's entropy."""
+    manual_seed_all(secrets.randbits(64))
+
+
+manual_seed, seed = manual_seed_all, seed_all
+
+
+def initial_seed() -> int:
+    return _native.random_state()[0]
 
 
 def get_rng_state(device: Device = None) -> Tensor:

@@ -1,5 +1,7 @@
 """Copies between a device and the CPU, in any dtype and any strides."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from ._dispatch import COMPUTED, on_opdock
 
 # Up to this many bytes, gaps are cheaper to move along than to close on the device.
 _SMALL = 1 << 16
+_WORDS = {1: torch.uint8, 2: torch.int16}
 
 
 def byte_range(tensor: Tensor) -> range:
@@ -36,17 +39,22 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.is_neg() or tensor.is_conj()
 
 
-def is_computable(tensor: Tensor) -> bool:
+def _is_computable(tensor: Tensor) -> bool:
     """Whether the host's operators read it as PyTorch does."""
     return tensor.dtype in COMPUTED and not _is_lazy(tensor)
+
+
+def read_as(copy: Tensor, original: Tensor) -> Tensor:
+    """Makes a copy of a tensor's bytes negate and conjugate them as the original does."""
+    torch._C._set_conj(copy, original.is_conj())
+    torch._C._set_neg(copy, original.is_neg())
+    return copy
 
 
 def _twin(tensor: Tensor) -> Tensor:
     """A tensor on the CPU that reads its bytes as `tensor` does."""
     twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    torch._C._set_conj(twin, tensor.is_conj())
-    torch._C._set_neg(twin, tensor.is_neg())
-    return twin
+    return read_as(twin, tensor)
 
 
 def _are_twins(target: Tensor, source: Tensor) -> bool:
@@ -59,13 +67,36 @@ def _are_twins(target: Tensor, source: Tensor) -> bool:
     )
 
 
-def _has_wide_gaps(tensor: Tensor) -> bool:
-    return is_computable(tensor) and len(byte_range(tensor)) > max(_SMALL, 4 * tensor.nbytes)
+def _stored_shape(tensor: Tensor) -> list[int]:
+    """Its shape before it was expanded."""
+    return [
+        extent if step else min(extent, 1) for extent, step in zip(tensor.shape, tensor.stride())
+    ]
+
+
+def raw(tensor: Tensor) -> Tensor:
+    """A view of its elements as they are stored, once each, in a dtype that the host can copy."""
+    size = tensor.element_size()
+    word = tensor.dtype if tensor.dtype in COMPUTED else _WORDS.get(size, torch.int32)
+    words = size // word.itemsize
+    dims = [(extent, step * words) for extent, step in zip(_stored_shape(tensor), tensor.stride())]
+    shape, strides = zip(*(dim for dim in dims if dim[0] != 1), (words, 1))
+    offset = int(tensor.storage_offset()) * words
+    view = torch.empty(0, dtype=word, device=tensor.device)
+    return view.set_(tensor.untyped_storage(), offset, shape, strides)
+
+
+def has_wide_gaps(tensor: Tensor) -> bool:
+    stored_bytes = math.prod(_stored_shape(tensor)) * tensor.element_size()
+    return len(byte_range(tensor)) > max(_SMALL, 4 * stored_bytes)
 
 
 def fetch(source: Tensor) -> Tensor:
     """Its elements, on the CPU."""
-    source = source.contiguous() if _has_wide_gaps(source) else source
+    if has_wide_gaps(source):
+        packed = torch.empty(_stored_shape(source), dtype=source.dtype, device="cpu")
+        _native.download(packed, raw(source).contiguous())
+        return read_as(packed.expand(source.shape), source)
     twin = _twin(source)
     _native.download(twin, source)
     return twin
@@ -76,11 +107,11 @@ def _store(target: Tensor, source: Tensor) -> None:
         _native.upload(target, source)
     elif is_dense(target):
         _native.upload(target, _twin(target).copy_(source))
-    elif is_computable(target):
-        # Writing the gaps back could undo another thread's work on them.
+    # Writing the gaps back could undo another thread's work on them.
+    elif _is_computable(target):
         target.copy_(source.to(target.device, target.dtype))
     else:
-        _native.upload(target, fetch(target).copy_(source))
+        raw(target).copy_(raw(_twin(target).copy_(source)))
 
 
 def copy(target: Tensor, source: Tensor | complex) -> Tensor:
