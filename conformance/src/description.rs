@@ -49,6 +49,7 @@ pub(crate) struct Limits {
     #[serde(with = "names")]
     pub(crate) types: Vec<Type>,
     pub(crate) reductions: bool,
+    pub(crate) never_contracts: bool,
     pub(crate) max_operands: usize,
     pub(crate) max_instructions: usize,
 }
@@ -90,6 +91,7 @@ impl Description {
                 opcodes: programs.opcodes.clone(),
                 types: info.compute_types.clone(),
                 reductions: programs.reductions,
+                never_contracts: programs.never_contracts,
                 max_operands: programs.max_operands.unwrap_or(usize::MAX),
                 max_instructions: programs.max_instructions.unwrap_or(usize::MAX),
             }
@@ -129,6 +131,8 @@ impl Description {
             freedom,
             reduced_precision: declared.is_some_and(|declared| declared.reduced_precision),
             flushes_subnormals: self.flushes_subnormals,
+            never_contracts: matches!(call, Call::Launch { .. })
+                && self.programs.as_ref().is_some_and(|limits| limits.never_contracts),
         }
     }
 }

@@ -11,6 +11,10 @@ pub(crate) struct Opcodes(BTreeMap<(Type, Opcode), bool>);
 
 impl Opcodes {
     pub(crate) fn note(&mut self, program: &Program, taken: bool) {
+        // A driver that lists `Opcode::ALL` may decline the opcodes that came after ABI 1.0.
+        if !taken && program.instructions().iter().any(|at| at.opcode == Opcode::Barrier) {
+            return;
+        }
         for instruction in program.instructions() {
             if let Some(&operand) = instruction.operands().last() {
                 *self.0.entry((program.type_of(operand), instruction.opcode)).or_default() |= taken;

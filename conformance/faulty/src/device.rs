@@ -180,7 +180,13 @@ impl Programs for Faulty {
     type Prepared = Arc<Program>;
 
     fn programs(&self) -> ProgramInfo {
-        if self.legal { legal::programs() } else { ProgramInfo::new(Opcode::ALL).reductions() }
+        if self.legal {
+            return legal::programs();
+        }
+        // Most defects do without the property, so that they are caught within the wider bounds.
+        let mut info = ProgramInfo::new(Opcode::ALL).reductions();
+        info.never_contracts = self.defect.is_none_or(|defect| defect.never_contracts);
+        info
     }
 
     fn prepare(&self, program: &Program) -> Result<Arc<Program>> {

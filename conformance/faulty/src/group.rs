@@ -135,10 +135,10 @@ impl Group {
         self.program = writer.finish().into();
     }
 
-    /// The same with one output, which is stored in `view` and does not reduce.
-    pub(crate) fn only(&self, index: usize, view: View) -> Self {
+    /// The same with one output, which stores that instruction in `view` and does not reduce.
+    pub(crate) fn only(&self, value: u32, view: View) -> Self {
         let mut writer = Writer::rewriting(&self.program, Writer::keep);
-        writer.outputs = vec![Output::new(writer.outputs[index].value, view.dtype, None)];
+        writer.outputs = vec![Output::new(value, view.dtype, None)];
         Self { program: writer.finish().into(), outputs: vec![view], reduced: 0, ..self.clone() }
     }
 }

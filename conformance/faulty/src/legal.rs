@@ -7,6 +7,7 @@ use opdock_plugin::program::{InputKind, Program};
 use opdock_plugin::{DeviceInfo, Error, KernelInfo, ProgramInfo, Result, Type};
 
 use crate::call::Call;
+use crate::contraction::{contracted, run_contracting_sums, summed_factors};
 use crate::cpu::{Block, Cpu};
 use crate::group::Group;
 use crate::view::View;
@@ -69,7 +70,13 @@ pub(crate) fn compile(program: &Program) -> Result<Program> {
     let within_limits = instructions.len() <= MAX_INSTRUCTIONS
         && program.inputs().len() + program.outputs().len() <= MAX_OPERANDS
         && instructions.iter().all(|instruction| !MISSING.contains(&instruction.opcode));
-    admit(within_limits, 0).map(|()| Writer::rewriting(program, instruction).finish())
+    admit(within_limits, 0)?;
+    let program = Writer::rewriting(program, contracted).finish();
+    // Rewriting a product would hide it from the launch, which contracts it with its sum.
+    if program.outputs().iter().any(|output| summed_factors(&program, output).is_some()) {
+        return Ok(program);
+    }
+    Ok(Writer::rewriting(&program, instruction).finish())
 }
 
 fn instruction(w: &Writer, step: Step) -> u32 {
@@ -131,7 +138,7 @@ pub(crate) fn launch(groups: Vec<Group>) -> Result<()> {
                 position.strides[last] = position.strides[last].wrapping_neg();
             }
         }
-        group.run()
+        run_contracting_sums(group)
     })
 }
 
@@ -145,7 +152,10 @@ pub(crate) fn call(kernel: &str, mut call: Call) -> Result<()> {
         "add" if call[0].dtype.loads_as() == Type::F32 => return fused_add(&call),
         "tanh" | "addcdiv" => {
             let mut groups = call.groups()?;
-            groups.iter_mut().for_each(|group| group.rewrite(instruction));
+            for group in &mut groups {
+                group.rewrite(contracted);
+                group.rewrite(instruction);
+            }
             return launch(groups);
         }
         _ => {}

@@ -9,6 +9,7 @@
 //! `opdock --plugin libopdock_faulty.so devices` lists them, and `prove-suite` runs them all.
 
 mod call;
+mod contraction;
 mod cpu;
 mod defects;
 mod device;

@@ -51,8 +51,12 @@ impl Writer {
         self.push(opcode, ty, &[a, b, c], immediate)
     }
 
+    pub(crate) fn instruction(&self, value: u32) -> Instruction {
+        self.instructions.borrow()[value as usize]
+    }
+
     pub(crate) fn type_of(&self, value: u32) -> Type {
-        self.instructions.borrow()[value as usize].ty
+        self.instruction(value).ty
     }
 
     /// The type that an instruction computes with, which a comparison or a cast does not give.

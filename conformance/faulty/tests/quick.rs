@@ -12,7 +12,7 @@ fn plugin() -> PathBuf {
 
 #[test]
 fn every_kind_has_a_defect() {
-    assert_eq!(Kind::ALL.len(), 26);
+    assert_eq!(Kind::ALL.len(), 27);
     for &kind in Kind::ALL {
         assert!(defects().any(|(_, defect)| defect.kind == kind), "{kind:?} has none");
     }

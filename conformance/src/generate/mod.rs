@@ -3,6 +3,7 @@
 //! A [`Batch`] is one kernel in one dtype, or one program. Each of its cases has a [`Style`]: the
 //! styles are swept in a fixed order, and the seed decides the rest.
 
+mod contraction;
 mod core;
 mod data;
 mod launch;

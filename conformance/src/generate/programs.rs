@@ -7,6 +7,7 @@ use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{DType, Reduction, Type};
 
 use super::Effort;
+use super::contraction::{self, Promise};
 use super::data::{Palette, pick};
 use super::sketch::Sketch;
 use crate::description::Limits;
@@ -48,7 +49,10 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
     add(positions(limits), 26, false, false);
     let sizes =
         (0..if thorough { 200 } else { 36 }).map(|turn: usize| (1 + turn % 4, 3 + turn % 18));
-    for (operands, length) in sizes.chain([(3, 150), (14, 40)]) {
+    let plain = sizes.clone().chain([(3, 150), (14, 40)]).map(|size| (size, false));
+    let has_barrier = limits.opcodes.contains(&Opcode::Barrier);
+    let with_barriers = sizes.step_by(5).filter(|_| has_barrier).map(|size| (size, true));
+    for ((operands, length), barriers) in plain.chain(with_barriers) {
         // The largest two shrink until they fit, so that they end near the driver's limits.
         let attempt = |turn: usize| {
             arbitrary(
@@ -56,11 +60,27 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
                 random,
                 (operands * (200 - turn)).div_ceil(200),
                 (length * (200 - turn)).div_ceil(200),
+                barriers,
             )
         };
         add((0..200).find_map(attempt).into_iter().collect(), 7, false, false);
     }
+    for promise in Promise::all(limits) {
+        for &ty in limits.types.iter().filter(|ty| ty.is_float()) {
+            for (kind, sweep) in [(Tensor, 13), (Uniform, 2)] {
+                let additions = contraction::additions(limits, ty, kind, promise);
+                add(additions.packed(PACKED), sweep, false, false);
+            }
+            add(contraction::sum(limits, ty, promise).into_iter().collect(), 39, false, false);
+        }
+    }
     programs
+}
+
+/// Whether an opcode is tested side by side with the others. Barriers have programs of their own,
+/// so that a driver which declines them loses no other case.
+fn is_common(opcode: Opcode) -> bool {
+    opcode.arity() > 0 && opcode != Opcode::Barrier
 }
 
 fn written(limits: &Limits, write: impl FnOnce(&mut Sketch<'_>)) -> Vec<Program> {
@@ -150,7 +170,7 @@ fn literals(limits: &Limits, ty: Type, random: &mut Rng) -> Vec<Program> {
 fn instructions(limits: &Limits, ty: Type, kind: InputKind) -> Sketch<'_> {
     let mut sketch = Sketch::new(limits);
     let [a, b, condition] = [ty, ty, Type::Bool].map(|ty| sketch.operand(kind, ty));
-    for &opcode in limits.opcodes.iter().filter(|opcode| opcode.arity() > 0) {
+    for &opcode in limits.opcodes.iter().filter(|&&opcode| is_common(opcode)) {
         let others =
             limits.types.iter().copied().filter(|&other| other != ty && opcode.applies_to(other));
         let values: Vec<u32> = match opcode {
@@ -175,8 +195,15 @@ fn narrow_dtypes(ty: Type) -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(move |dtype| dtype.is_narrow() && dtype.loads_as() == ty)
 }
 
-/// A random program of about that many inputs and instructions.
-fn arbitrary(limits: &Limits, random: &mut Rng, inputs: usize, length: usize) -> Option<Program> {
+/// A random program of about that many inputs and instructions. With `barriers`, one follows each
+/// floating-point product, and some other floats.
+fn arbitrary(
+    limits: &Limits,
+    random: &mut Rng,
+    inputs: usize,
+    length: usize,
+    barriers: bool,
+) -> Option<Program> {
     use Opcode::*;
     let (mut sketch, stored) = (Sketch::new(limits), &limits.declared.dtypes);
     let main = random.choice(stored).copied()?;
@@ -201,7 +228,7 @@ fn arbitrary(limits: &Limits, random: &mut Rng, inputs: usize, length: usize) ->
             if length > 30 || random.bool() { &plain } else { &limits.opcodes[..] },
         );
         let usable = |opcode: &&Opcode| {
-            opcode.arity() > 0 && opcode.applies_to(ty) && limits.opcodes.contains(opcode)
+            is_common(**opcode) && opcode.applies_to(ty) && limits.opcodes.contains(opcode)
         };
         let opcode =
             random.choice(pool.iter().filter(usable).collect::<Vec<_>>()).copied().unwrap_or(Cast);
@@ -233,7 +260,9 @@ fn arbitrary(limits: &Limits, random: &mut Rng, inputs: usize, length: usize) ->
                 sketch.apply(opcode, &operands)
             }
         };
-        unused.push(value);
+        let rounded =
+            barriers && sketch.type_of(value).is_float() && (opcode == Mul || random.bool());
+        unused.push(if rounded { sketch.apply(Barrier, &[value]) } else { value });
     }
     let reduces = limits.reductions && random.u8(..4) == 0;
     unused.extend(

@@ -99,7 +99,7 @@ impl<'a> Sketch<'a> {
     pub(super) fn finish(&self) -> Option<Program> {
         let (program, ..) =
             internal::assemble(&self.instructions, &self.inputs, &self.outputs).ok()?;
-        let Limits { declared, opcodes, types, reductions, max_operands, max_instructions } =
+        let Limits { declared, opcodes, types, reductions, max_operands, max_instructions, .. } =
             self.limits;
         let known = |at: &Instruction| opcodes.contains(&at.opcode) && types.contains(&at.ty);
         let fits = program.instructions().iter().all(known)

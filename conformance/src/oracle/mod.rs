@@ -187,7 +187,8 @@ impl Programs for Oracle {
     type Prepared = Program;
 
     fn programs(&self) -> ProgramInfo {
-        ProgramInfo::new(Opcode::ALL).reductions()
+        // So the host adds no barrier to a definition, within which a kernel is free to contract.
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts()
     }
 
     fn prepare(&self, program: &Program) -> Result<Program> {

@@ -74,14 +74,15 @@ pub(super) fn run(program: &Program, group: &Group<'_, Buffer>, mut rules: Rules
     }
 }
 
-/// For each instruction, whether an addition or a sum depends on it.
+/// For each instruction, whether an addition or a sum depends on it other than through a barrier.
 fn feeds_sums(program: &Program) -> Vec<bool> {
     let mut feeds = vec![false; program.instructions().len()];
     for output in program.outputs() {
         feeds[output.value as usize] |= output.reduction == Some(Reduction::Sum);
     }
     for (id, instruction) in program.instructions().iter().enumerate().rev() {
-        if feeds[id] || matches!(instruction.opcode, Opcode::Add | Opcode::Sub) {
+        let passes_on = feeds[id] && instruction.opcode != Opcode::Barrier;
+        if passes_on || matches!(instruction.opcode, Opcode::Add | Opcode::Sub) {
             instruction.operands().iter().for_each(|&operand| feeds[operand as usize] = true);
         }
     }
@@ -107,6 +108,7 @@ fn evaluate(
     let (reference, from) = (operation(program, instruction), program.type_of(ids[0]));
     let columns = [0, 1, 2].map(|slot| &values[*ids.get(slot).unwrap_or(&ids[0]) as usize]);
     let squares = opcode == Opcode::Mul && ids[0] == ids[1];
+    let must_round = opcode == Opcode::Mul && rules.never_contracts;
     let element = |index: usize| {
         let [a, b, c] = columns.map(|column| column[index.min(column.len() - 1)]);
         let word = reference([a.word, b.word, c.word]);
@@ -145,7 +147,9 @@ fn evaluate(
                 if squares {
                     operands = [rules.apply(Opcode::Abs, ty.dtype(), operands, false); 2];
                 }
-                Estimate { word, allowed: rules.apply(opcode, ty.dtype(), operands, fusable) }
+                let allowed = rules.apply(opcode, ty.dtype(), operands, fusable && !must_round);
+                let result = Estimate { word, allowed };
+                if must_round { result.stored(ty.dtype()) } else { result }
             }
         }
     };

@@ -26,6 +26,8 @@ pub(crate) struct Rules {
     pub(crate) freedom: Freedom,
     pub(crate) reduced_precision: bool,
     pub(crate) flushes_subnormals: bool,
+    /// Every product of a program is rounded.
+    pub(crate) never_contracts: bool,
 }
 
 /// How closely a kernel must follow the definition of its operator.

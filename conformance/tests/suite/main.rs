@@ -1,5 +1,6 @@
 //! The suite as a vendor meets it: as a library, as a command, and through its certificate.
 
+mod barrier;
 mod certificate;
 mod command;
 mod frozen;

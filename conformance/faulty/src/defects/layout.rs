@@ -75,7 +75,7 @@ pub(super) const DEFECTS: &[Defect] = &[
         Launch(overlap_last_vector)),
     defect(Aliasing, "program/f32", "each output is stored before the next one's inputs are read",
         Launch(|g| match g.reduced {
-            0 => g.outputs.iter().enumerate().try_for_each(|(n, out)| g.only(n, out.clone()).run()),
+            0 => g.program.outputs().iter().zip(&g.outputs).try_for_each(|(out, view)| g.only(out.value, view.clone()).run()),
             _ => g.run(),
         })),
     defect(Aliasing, "mul/f64", "the first operand is copied to the output, which may be the second",

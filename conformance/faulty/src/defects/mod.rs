@@ -39,7 +39,7 @@ kinds! {
     OutputLeftUnwritten TailOrVectorBody LaunchLimit PaddingOrInitialValue NanOrder NanDropped
     IgnoredOperandRead IntegerMangled NarrowAccumulator Index32Bit RankOrDimension TensorList
     MissingSynchronization DuplicateIndexRace NoBoundsCheck StaleCache Numerics Aliasing
-    UnstableStableSort FalseClaim Memory
+    UnstableStableSort FalseClaim Memory Contraction
 }
 
 /// One way to be wrong.
@@ -52,6 +52,8 @@ pub struct Defect {
     pub name: &'static str,
     /// It shows only in a buffer of over 4 GiB.
     pub needs_thorough: bool,
+    /// Its device declares `never_contracts`.
+    pub(crate) never_contracts: bool,
     pub(crate) fault: Fault,
 }
 
@@ -101,12 +103,16 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
 }
 
 const fn defect(kind: Kind, claim: &'static str, name: &'static str, fault: Fault) -> Defect {
-    Defect { kind, claim, name, needs_thorough: false, fault }
+    Defect { kind, claim, name, needs_thorough: false, never_contracts: false, fault }
 }
 
 impl Defect {
     const fn over_4_gib(self) -> Self {
         Self { needs_thorough: true, ..self }
+    }
+
+    const fn declaring_never_contracts(self) -> Self {
+        Self { never_contracts: true, ..self }
     }
 
     /// The kernel that the suite must name.

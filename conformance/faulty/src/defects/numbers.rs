@@ -11,6 +11,7 @@ use super::Kind::*;
 use super::layout::accumulate;
 use super::{Defect, defect};
 use crate::call::{Argument, Call};
+use crate::contraction::{contracted, run_contracting_sums, without_barrier};
 use crate::group::Group;
 use crate::writer::{Step, Writer};
 
@@ -106,6 +107,18 @@ pub(super) const DEFECTS: &[Defect] = &[
     defect(Numerics, "_softmax", "the maximum is not subtracted, so exp overflows",
         Before(|c| c[0].map(|x: f64| if x > 88.73 { INFINITY } else { x }))),
 
+    defect(Contraction, "program/f32", "the compiler sees through a barrier", Each(contract_across_barriers)),
+    defect(Contraction, "program/f64", "the prologue's compiler sees through a barrier",
+        Each(|g| if g.program.prologue_count() == g.program.instructions().len() { contract_across_barriers(g) })),
+    defect(Contraction, "program/f32", "a sum takes in the product behind a barrier",
+        Launch(|mut g| { g.rewrite(without_barrier); run_contracting_sums(g) })),
+    defect(Contraction, "program/f32", "it declares never_contracts, and fuses multiply-adds",
+        Each(|g| g.rewrite(contracted))).declaring_never_contracts(),
+    defect(Contraction, "program/f64", "it declares never_contracts, and fuses multiply-adds",
+        Each(|g| g.rewrite(contracted))).declaring_never_contracts(),
+    defect(Contraction, "program/f64", "it declares never_contracts, and a sum takes in its products",
+        Launch(run_contracting_sums)).declaring_never_contracts(),
+
     defect(UnstableStableSort, "core::sort/i32", "equal keys change order in rows over 2,048",
         Instead(|c| if c[0].row() > 2048 { sort_reversed(c) } else { c.run() })),
     defect(UnstableStableSort, "core::sort/i64", "a descending sort reverses an ascending one",
@@ -119,6 +132,11 @@ fn reduced(group: &mut Group, reduction: Reduction, change: fn(&Writer, u32) -> 
     group.restore(
         |w, out| if out.reduction == Some(reduction) { change(w, out.value) } else { out.value },
     );
+}
+
+fn contract_across_barriers(group: &mut Group) {
+    group.rewrite(without_barrier);
+    group.rewrite(contracted);
 }
 
 fn without_nan(w: &Writer, step: Step) -> u32 {
@@ -168,7 +186,7 @@ fn sum_rounded_parts(group: Group) -> Result<()> {
         if (output.dtype, output.reduction) == (DType::BF16, Some(Reduction::Sum)) && length > 256 {
             let mut totals = group.outputs[index].clone();
             let terms = totals.like(DType::F32);
-            group.only(index, terms.clone()).run()?;
+            group.only(output.value, terms.clone()).run()?;
             (kept..totals.shape.len()).for_each(|dimension| totals.limit(dimension, 1));
             let part = |terms: &[f64]| bf16::from_f64(terms.iter().sum()).to_f64();
             let total = |row: &[f64]| row.chunks(256).map(part).sum();
