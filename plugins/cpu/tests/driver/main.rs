@@ -6,3 +6,4 @@ mod host;
 mod native_kernels;
 mod programs;
 mod reductions;
+mod rounding;

@@ -5,6 +5,7 @@
 
 mod kernels;
 mod programs;
+mod rounding;
 
 use std::fmt::Debug;
 
