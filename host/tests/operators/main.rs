@@ -6,6 +6,7 @@ mod detection;
 mod footprints;
 mod indexing;
 mod nn;
+mod pytorch;
 mod random;
 mod sparse;
 #[allow(dead_code, reason = "these tests need only some of it")]

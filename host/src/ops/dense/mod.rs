@@ -1,13 +1,16 @@
 //! Reductions, matrix products, distances, and operators that arrange elements anew.
 
+mod contraction;
 mod distance;
 mod extrema;
 mod join;
 mod pad;
+mod pad_backward;
 mod product;
 mod range;
 mod rearrange;
 mod reduce;
+mod roll;
 
 use super::Table;
 
@@ -20,4 +23,7 @@ pub(super) fn define(table: &mut Table) {
     join::define(table);
     rearrange::define(table);
     pad::define(table);
+    contraction::define(table);
+    roll::define(table);
+    pad_backward::define(table);
 }

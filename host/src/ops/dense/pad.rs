@@ -84,7 +84,7 @@ pub(super) fn define(table: &mut Table) {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Border {
+pub(super) enum Border {
     /// Mirrors about the outermost element.
     Reflect,
     /// Repeats the outermost element.
@@ -92,11 +92,11 @@ enum Border {
 }
 
 /// Each padded dimension, with the amounts before and after it.
-fn sides(tensor: &Tensor, pad: &[i64]) -> impl Iterator<Item = (usize, i64, i64)> {
+pub(super) fn sides(tensor: &Tensor, pad: &[i64]) -> impl Iterator<Item = (usize, i64, i64)> {
     (0..tensor.rank()).rev().zip(pad.chunks_exact(2)).map(|(dim, pair)| (dim, pair[0], pair[1]))
 }
 
-fn padded_shape(tensor: &Tensor, pad: &[i64]) -> Dims {
+pub(super) fn padded_shape(tensor: &Tensor, pad: &[i64]) -> Dims {
     let mut shape = Dims::from_slice(tensor.shape());
     for (dim, before, after) in sides(tensor, pad) {
         shape[dim] = shape[dim].saturating_add(before.saturating_add(after));
@@ -133,7 +133,7 @@ fn plan_constant(args: Args<'_>) -> Result<Plan<'_>> {
     }))
 }
 
-fn plan_border(args: Args<'_>, padded_rank: usize, border: Border) -> Result<Plan<'_>> {
+pub(super) fn plan_border(args: Args<'_>, padded_rank: usize, border: Border) -> Result<Plan<'_>> {
     let (tensor, pad): (&Tensor, Dims) = args.unpack()?;
     let (rank, extents, dtype) = (tensor.rank(), tensor.shape(), tensor.dtype());
     DTypes::NUMBERS.check(dtype, "self")?;
@@ -181,7 +181,7 @@ fn sample_constant(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
     Ok(values![s.tensor(&shape)?, sample_amounts(s, &shape, count), s.number()])
 }
 
-fn sample_border(s: &mut Sampler<'_>, padded_rank: i64) -> Result<Vec<Value>> {
+pub(super) fn sample_border(s: &mut Sampler<'_>, padded_rank: i64) -> Result<Vec<Value>> {
     let shape = s.shape(padded_rank + 1..=padded_rank + 2);
     Ok(values![s.tensor(&shape)?, sample_amounts(s, &shape, padded_rank as usize)])
 }

@@ -81,7 +81,7 @@ pub(super) fn define(table: &mut Table) {
 }
 
 /// The shape of a broadcasting product, in which a vector loses its dimension.
-fn product_shape(a: &Tensor, b: &Tensor, [left, right]: [&str; 2]) -> Result<Dims> {
+pub(super) fn product_shape(a: &Tensor, b: &Tensor, [left, right]: [&str; 2]) -> Result<Dims> {
     if a.numel() > 0 && b.numel() > 0 {
         DTypes::NUMBERS.check(a.dtype(), left)?;
     }
@@ -104,7 +104,7 @@ pub(super) fn split_batch(tensor: &Tensor) -> (&[i64], &[i64]) {
 }
 
 /// The shape of a product of two tensors of that rank, which do not broadcast.
-fn exact_shape(a: &Tensor, b: &Tensor, rank: usize, names: [&str; 2]) -> Result<Dims> {
+pub(super) fn exact_shape(a: &Tensor, b: &Tensor, rank: usize, names: [&str; 2]) -> Result<Dims> {
     for (tensor, name) in [a, b].into_iter().zip(names) {
         ensure!(tensor.rank() == rank, "{name} ({tensor:?}) must have rank {rank}");
     }
@@ -125,6 +125,16 @@ fn check_addend(addend: &Tensor, name: &str, factor: &Tensor, shape: &[i64]) -> 
     Ok(())
 }
 
+/// Checks the addend and the scales of `(self, a, b, beta, alpha)`, given the product's shape.
+pub(super) fn check_added(args: Args<'_>, shape: &[i64]) -> Result<()> {
+    let (addend, a, b, beta, alpha): (&Tensor, &Tensor, &Tensor, Scalar, Scalar) = args.unpack()?;
+    if a.dtype().is_integer() && a.numel() > 0 && b.numel() > 0 {
+        beta.check_fits(a.dtype(), "beta")?;
+        alpha.check_fits(a.dtype(), "alpha")?;
+    }
+    check_addend(addend, "self", a, shape)
+}
+
 fn plan_product(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let (a, b): (&Tensor, &Tensor) = args.unpack()?;
     let shape = exact_shape(a, b, rank, ["self", "mat2"])?;
@@ -137,11 +147,7 @@ fn plan_product(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
 fn plan_added<'a>(args: Args<'a>, rank: usize, names: [&str; 2]) -> Result<Plan<'a>> {
     let (addend, a, b, beta, alpha): (&Tensor, &Tensor, &Tensor, Scalar, Scalar) = args.unpack()?;
     let (shape, dtype) = (exact_shape(a, b, rank, names)?, a.dtype());
-    check_addend(addend, "self", a, &shape)?;
-    if dtype.is_integer() && a.numel() > 0 && b.numel() > 0 {
-        beta.check_fits(dtype, "beta")?;
-        alpha.check_fits(dtype, "alpha")?;
-    }
+    check_added(args, &shape)?;
     let [beta, alpha] = [beta, alpha].map(|scale| scale.stored_as(wide(dtype)));
     Ok(Plan::new([Spec::new(&shape, dtype)?], move || {
         // As in BLAS, a term whose scale is 0 is not read, so a NaN in it is ignored.
@@ -224,18 +230,18 @@ fn plan_linear(args: Args<'_>) -> Result<Plan<'_>> {
 }
 
 /// Two tensors with those leading extents that can be multiplied.
-fn sample_factors(s: &mut Sampler<'_>, batch: &[i64]) -> Result<[Tensor; 2]> {
+pub(super) fn sample_factors(s: &mut Sampler<'_>, batch: &[i64]) -> Result<[Tensor; 2]> {
     let shape = s.shape(2..=2);
     let columns = s.int(1..=(s.size / shape[0].max(shape[1])).max(1));
     Ok([s.tensor(&[batch, &shape].concat())?, s.tensor(&[batch, &[shape[1], columns]].concat())?])
 }
 
-fn sample_batched(s: &mut Sampler<'_>) -> Result<[Tensor; 2]> {
+pub(super) fn sample_batched(s: &mut Sampler<'_>) -> Result<[Tensor; 2]> {
     let batch = s.int(1..=3);
     sample_factors(s, &[batch])
 }
 
-fn sample_added(s: &mut Sampler<'_>, [a, b]: [Tensor; 2]) -> Result<Vec<Value>> {
+pub(super) fn sample_added(s: &mut Sampler<'_>, [a, b]: [Tensor; 2]) -> Result<Vec<Value>> {
     let shape = product_shape(&a, &b, ["", ""]).unwrap_or_default();
     let dropped = s.int(0..=shape.len() as i64) as usize;
     let (beta, alpha) = (s.number(), s.number());

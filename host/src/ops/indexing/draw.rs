@@ -56,6 +56,17 @@ pub(super) fn with_ties(s: &mut Sampler<'_>, shape: &[i64]) -> Result<Tensor> {
     if s.flag() { s.tensor(shape) } else { s.filled(shape, s.dtype, |s| s.int(0..=3).into()) }
 }
 
+/// A tensor and a dimension along which it has no ties, which a driver may order as it likes.
+pub(super) fn without_ties(s: &mut Sampler<'_>) -> Result<(Tensor, i64)> {
+    let (mut shape, dim, axis) = shape_and_dim(s, 1..=3);
+    // A narrow dtype has few values.
+    if s.dtype.is_narrow() {
+        shape[axis] = shape[axis].min(256);
+    }
+    let length = shape[axis];
+    Ok((distinct(s, &shape, axis, -length / 2..length - length / 2, s.dtype)?, dim))
+}
+
 pub(super) fn mask(s: &mut Sampler<'_>, shape: &[i64]) -> Result<Tensor> {
     let density = s.pick(&[0.05, 0.5, 0.95]);
     s.filled(shape, DType::Bool, |s| (s.real(0.0..1.0) < density).into())

@@ -35,7 +35,7 @@ pub(super) fn dimensioned(tensor: &Tensor) -> Result<Tensor> {
 }
 
 /// `shape` with another extent along `dim`, unless it has rank 0.
-pub(super) fn resized(shape: &[i64], dim: usize, extent: i64) -> Dims {
+pub(in crate::ops) fn resized(shape: &[i64], dim: usize, extent: i64) -> Dims {
     shape.iter().enumerate().map(|(at, &own)| if at == dim { extent } else { own }).collect()
 }
 
@@ -44,6 +44,19 @@ pub(in crate::ops) fn take(source: &Tensor, dim: usize, positions: &Tensor) -> R
     let (lines, count) = (along(source, dim)?, positions.numel());
     let index = positions.unsqueeze(1)?.expand(&resized(lines.shape(), 1, count))?;
     core::gather(&lines, &index)?.view(&resized(source.shape(), dim, count))
+}
+
+/// Adds the slices of `source` along `dim` to those of the contiguous `sums` at an i64 vector of
+/// positions. A position out of range is skipped.
+pub(in crate::ops) fn add_slices(
+    sums: &Tensor,
+    dim: usize,
+    positions: &Tensor,
+    source: &Tensor,
+) -> Result<()> {
+    let lines = along(source, dim)?;
+    let index = positions.unsqueeze(1)?.expand(lines.shape())?;
+    core::scatter(&along(sums, dim)?, &index, &lines, Some(Reduction::Sum))
 }
 
 /// One number in every element of the shape of `like`, for the memory of one.
@@ -61,4 +74,9 @@ pub(in crate::ops) fn histogram(values: &Tensor, bins: i64) -> Result<Tensor> {
     let ones = repeated(1, &values, DType::I64)?;
     core::scatter(&single(&counts)?, &values, &ones, Some(Reduction::Sum))?;
     Ok(counts)
+}
+
+/// For each of `0..bins`, how many of the i64 `values` lie from 0 to it.
+pub(in crate::ops) fn running_histogram(values: &Tensor, bins: i64) -> Result<Tensor> {
+    flat(&core::scan(&single(&histogram(values, bins)?)?, Reduction::Sum)?)
 }

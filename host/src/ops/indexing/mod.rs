@@ -3,10 +3,13 @@
 //! Each stays on a device that has the core, and reads back only sizes and flags.
 
 mod advanced;
+mod buckets;
+mod counts;
 pub(super) mod draw;
 mod gather;
 pub(super) mod lines;
 pub(super) mod masks;
+mod order;
 mod scan;
 mod scatter;
 mod search;
@@ -26,4 +29,7 @@ pub(super) fn define(table: &mut Table) {
     sort::define(table);
     unique::define(table);
     search::define(table);
+    buckets::define(table);
+    order::define(table);
+    counts::define(table);
 }

@@ -11,6 +11,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, core};
 use crate::program::{Builder, Expr};
 use crate::promote::{DTypes, Priority, result_type};
+use crate::value::FromValue;
 use crate::{Result, Scalar, Tensor, Value};
 
 /// Up to this many test elements, one launch that compares with each beats a search.
@@ -21,7 +22,7 @@ pub(super) fn define(table: &mut Table) {
         .define(
             "searchsorted.Tensor(Tensor sorted_sequence, Tensor self, *, bool out_int32=False, \
              bool right=False, str? side=None, Tensor? sorter=None) -> Tensor",
-            plan_searchsorted,
+            |args| Search::of(args)?.plan(),
             sample_searchsorted,
             Bound::Exact,
         )
@@ -68,51 +69,82 @@ fn common_dtype(a: &Tensor, b: &Tensor) -> DType {
     result_type([a, b].map(|x| (priority(x), x.dtype()))).unwrap_or(a.dtype())
 }
 
-fn plan_searchsorted(args: Args<'_>) -> Result<Plan<'_>> {
-    let (sequence, values, out_int32, right): (&Tensor, &Tensor, bool, bool) = args.unpack()?;
-    let (side, sorter): (Option<&str>, Option<&Tensor>) = args.skip(4).unpack()?;
-    let right = match side {
-        None => right,
-        Some("right") => true,
-        Some("left") if !right => false,
-        Some("left") => return Err(invalid!("side is \"left\", but right is set")),
-        Some(side) => return Err(invalid!("side must be \"left\" or \"right\", not {side:?}")),
-    };
-    let (&length, batch) = sequence
-        .shape()
-        .split_last()
-        .ok_or_else(|| invalid!("sorted_sequence is 0-dimensional"))?;
-    ensure!(
-        batch.is_empty() || values.shape().split_last().is_some_and(|(_, own)| own == batch),
-        "self ({values:?}) and sorted_sequence ({sequence:?}) differ before their last dims"
-    );
-    ensure!(!out_int32 || length < i32::MAX.into(), "sorted_sequence is too long for out_int32");
-    if let Some(sorter) = sorter {
-        ensure!(
-            (sorter.dtype(), sorter.shape()) == (DType::I64, sequence.shape()),
-            "sorter ({sorter:?}) must be i64 {:?}",
-            sequence.shape()
-        );
-    }
-    let dtype = common_dtype(sequence, values);
-    DTypes::NUMBERS.check(dtype, "sorted_sequence or self")?;
-    let spec = Spec::new(values.shape(), if out_int32 { DType::I32 } else { DType::I64 })?;
-    let plan = Plan::new([spec], move || {
-        let rows = |x: &Tensor| x.reshape(&folded(x.shape(), batch.len()..x.rank()));
-        let mut sequences = rows(sequence)?.to_dtype(dtype)?;
-        if let Some(sorter) = sorter {
-            sequences = core::gather(&sequences, &rows(sorter)?)?;
-        }
-        // Negated, so that NaN goes to the end.
-        let places = match right {
-            true => bisect(&sequences, &rows(values)?.to_dtype(dtype)?, |probe, x| !probe.gt(x)),
-            false => bisect(&sequences, &rows(values)?.to_dtype(dtype)?, |probe, x| !probe.ge(x)),
+/// A call of `searchsorted`.
+pub(super) struct Search<'a> {
+    pub(super) sequence: &'a Tensor,
+    /// A tensor or a number.
+    pub(super) values: &'a Value,
+    pub(super) out_int32: bool,
+    pub(super) right: bool,
+    pub(super) sorter: Option<&'a Tensor>,
+}
+
+impl<'a> Search<'a> {
+    pub(super) fn of(args: Args<'a>) -> Result<Self> {
+        let (sequence, values, out_int32, right): (_, _, _, bool) = args.unpack()?;
+        let (side, sorter): (Option<&str>, Option<&Tensor>) = args.skip(4).unpack()?;
+        let right = match side {
+            None => right,
+            Some("right") => true,
+            Some("left") if !right => false,
+            Some("left") => return Err(invalid!("side is \"left\", but right is set")),
+            Some(side) => return Err(invalid!("side must be \"left\" or \"right\", not {side:?}")),
         };
-        places?.view(values.shape())
-    });
-    Ok(plan.checking(move || {
-        sorter.map_or(Ok(()), |sorter| check_range(sorter, "sorter", 0..length, None))
-    }))
+        Ok(Self { sequence, values, out_int32, right, sorter })
+    }
+
+    pub(super) fn plan(self) -> Result<Plan<'a>> {
+        let Self { sequence, values, out_int32, right, sorter } = self;
+        let (tensor, number) = (values.as_tensor(), Scalar::from_value(values).unwrap_or(0.into()));
+        let shape = tensor.map_or(&[][..], Tensor::shape);
+        let (&length, batch) = sequence
+            .shape()
+            .split_last()
+            .ok_or_else(|| invalid!("sorted_sequence is 0-dimensional"))?;
+        ensure!(
+            batch.is_empty() || shape.split_last().is_some_and(|(_, own)| own == batch),
+            "self of shape {shape:?} and sorted_sequence ({sequence:?}) differ before their last dims"
+        );
+        ensure!(
+            !out_int32 || length < i32::MAX.into(),
+            "sorted_sequence is too long for out_int32"
+        );
+        if let Some(sorter) = sorter {
+            ensure!(
+                (sorter.dtype(), sorter.shape()) == (DType::I64, sequence.shape()),
+                "sorter ({sorter:?}) must be i64 {:?}",
+                sequence.shape()
+            );
+        }
+        let beside_number =
+            [(Priority::Dimensioned, sequence.dtype()), (Priority::Number, number.default_dtype())];
+        let dtype = tensor
+            .map_or(result_type(beside_number).unwrap_or(sequence.dtype()), |tensor| {
+                common_dtype(sequence, tensor)
+            });
+        DTypes::NUMBERS.check(dtype, "sorted_sequence or self")?;
+        let spec = Spec::new(shape, if out_int32 { DType::I32 } else { DType::I64 })?;
+        let plan = Plan::new([spec], move || {
+            let values = match tensor {
+                Some(tensor) => tensor.to_dtype(dtype)?,
+                None => Tensor::full(sequence.device(), &[], number.stored_as(dtype), dtype)?,
+            };
+            let rows = |x: &Tensor| x.reshape(&folded(x.shape(), batch.len()..x.rank()));
+            let mut sequences = rows(sequence)?.to_dtype(dtype)?;
+            if let Some(sorter) = sorter {
+                sequences = core::gather(&sequences, &rows(sorter)?)?;
+            }
+            // Negated, so that NaN goes to the end.
+            let places = match right {
+                true => bisect(&sequences, &rows(&values)?, |probe, x| !probe.gt(x)),
+                false => bisect(&sequences, &rows(&values)?, |probe, x| !probe.ge(x)),
+            };
+            places?.view(shape)
+        });
+        Ok(plan.checking(move || {
+            sorter.map_or(Ok(()), |sorter| check_range(sorter, "sorter", 0..length, None))
+        }))
+    }
 }
 
 fn plan_isin(args: Args<'_>) -> Result<Plan<'_>> {

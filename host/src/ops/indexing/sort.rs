@@ -119,13 +119,8 @@ fn sample_sort(s: &mut Sampler<'_>, takes_stable: bool) -> Result<Vec<Value>> {
 }
 
 fn sample_topk(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
-    let (mut shape, dim, axis) = draw::shape_and_dim(s, 1..=3);
-    // A driver may order ties as it likes, so there are none: a narrow dtype has few values.
-    if s.dtype.is_narrow() {
-        shape[axis] = shape[axis].min(256);
-    }
-    let length = shape[axis];
-    let keys = draw::distinct(s, &shape, axis, -length / 2..length - length / 2, s.dtype)?;
+    let (keys, dim) = draw::without_ties(s)?;
+    let length = keys.size(dim)?;
     let most = s.pick(&[length.min(8), length]);
     Ok(values![keys, s.int(1..=most), dim, s.flag()])
 }

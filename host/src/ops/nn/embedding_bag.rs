@@ -6,7 +6,8 @@ use super::blocks::blocks;
 use super::embedding::{INDICES, occurrences, scatter_rows};
 use super::{check_operand, take, wide};
 use crate::error::ensure;
-use crate::ops::core::{gather, scan};
+use crate::ops::core::gather;
+use crate::ops::indexing::lines::running_histogram;
 use crate::ops::indices::check_range;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
@@ -14,9 +15,9 @@ use crate::program::{Builder, identity};
 use crate::promote::{DTypes, promote};
 use crate::{Result, Tensor, Value};
 
-const SUM: i64 = 0;
-const MEAN: i64 = 1;
-const MAX: i64 = 2;
+pub(super) const SUM: i64 = 0;
+pub(super) const MEAN: i64 = 1;
+pub(super) const MAX: i64 = 2;
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -37,15 +38,7 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
     let (scales, has_last, padding): (Option<&Tensor>, bool, i64) = args.skip(6).unpack()?;
     DTypes::FLOATS.check(weight.dtype(), "weight")?;
     ensure!(weight.rank() == 2, "weight ({weight:?}) must have rank 2");
-    for (name, tensor) in [("indices", indices), ("offsets", offsets)] {
-        INDICES.check(tensor.dtype(), name)?;
-        ensure!(tensor.rank() == 1, "{name} ({tensor:?}) must have rank 1");
-    }
-    ensure!((SUM..=MAX).contains(&mode), "mode must be 0, 1 or 2, not {mode}");
-    if let Some(scales) = scales {
-        ensure!(mode == SUM, "per_sample_weights go with a sum alone");
-        check_operand(scales, "per_sample_weights", indices.shape(), weight.dtype())?;
-    }
+    check_entries(indices, offsets, mode, scales, weight.dtype())?;
     let (count, width) = (offsets.numel() - i64::from(has_last), weight.shape()[1]);
     ensure!(count >= 0, "offsets is empty, so it has no last offset");
     // Where ATen's CPU sums without the entries' bags, it returns none.
@@ -61,9 +54,7 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
     ];
     let plan = Plan::new(specs, move || {
         let p = Builder::new(weight.device());
-        let starts = occurrences(&offsets.to_dtype(DType::I64)?, indices.numel())?;
-        let owners = scan(&starts.view(&[1, indices.numel(), 1])?, Reduction::Sum)?;
-        let owners = owners.view(indices.shape())?.sub(1)?;
+        let owners = owners(offsets, indices.numel())?;
         let row = p.load(indices).cast(Type::I64);
         let bag = row.eq(padding).select(-1, p.load(&owners));
         let [rows, members] = p.map_many([(row, DType::I64), (bag, DType::I64)])?;
@@ -87,23 +78,48 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
     }))
 }
 
-fn check_offsets(offsets: &Tensor, entries: i64) -> Result<()> {
+/// Checks the arguments that say what is in each bag, beside a table of `dtype`.
+pub(super) fn check_entries(
+    indices: &Tensor,
+    offsets: &Tensor,
+    mode: i64,
+    scales: Option<&Tensor>,
+    dtype: DType,
+) -> Result<()> {
+    for (name, tensor) in [("indices", indices), ("offsets", offsets)] {
+        INDICES.check(tensor.dtype(), name)?;
+        ensure!(tensor.rank() == 1, "{name} ({tensor:?}) must have rank 1");
+    }
+    ensure!((SUM..=MAX).contains(&mode), "mode must be 0, 1 or 2, not {mode}");
+    if let Some(scales) = scales {
+        ensure!(mode == SUM, "per_sample_weights go with a sum alone");
+        check_operand(scales, "per_sample_weights", indices.shape(), dtype)?;
+    }
+    Ok(())
+}
+
+/// Each entry's bag.
+pub(super) fn owners(offsets: &Tensor, entries: i64) -> Result<Tensor> {
+    running_histogram(&offsets.to_dtype(DType::I64)?, entries)?.sub(1)
+}
+
+pub(super) fn check_offsets(offsets: &Tensor, entries: i64) -> Result<()> {
     check_range(&offsets.slice(0, 0, 1, 1)?, "offsets[0]", 0..1, None)?;
     check_range(offsets, "offsets", 0..entries + 1, None)?;
     let steps = offsets.slice(0, 1, i64::MAX, 1)?.sub(&offsets.slice(0, 0, -1, 1)?)?;
     check_range(&steps, "a step between offsets", 0..entries + 1, None)
 }
 
-struct Bags {
+pub(super) struct Bags {
     /// Each entry's row of the table.
-    rows: Tensor,
+    pub(super) rows: Tensor,
     /// Each entry's bag, which is out of range for padding.
-    members: Tensor,
-    count: i64,
+    pub(super) members: Tensor,
+    pub(super) count: i64,
 }
 
 impl Bags {
-    fn sums(&self, weight: &Tensor, scales: Option<&Tensor>) -> Result<Tensor> {
+    pub(super) fn sums(&self, weight: &Tensor, scales: Option<&Tensor>) -> Result<Tensor> {
         let width = weight.shape()[1];
         let sums = Tensor::zeros(weight.device(), &[self.count, width], wide(weight))?;
         for block in blocks(self.rows.shape(), width) {

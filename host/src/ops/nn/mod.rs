@@ -7,12 +7,15 @@ mod convolution;
 mod dropout;
 mod embedding;
 mod embedding_bag;
+mod embedding_bag_backward;
 mod grid_sampler;
 mod losses;
 mod normalization;
 mod pooling;
 mod softmax;
+mod transformer;
 mod upsampling;
+mod upsampling_backward;
 mod window;
 
 use opdock_plugin::DType;
@@ -37,6 +40,9 @@ pub(super) fn define(table: &mut Table) {
     attention::define(table);
     dropout::define(table);
     losses::define(table);
+    upsampling_backward::define(table);
+    embedding_bag_backward::define(table);
+    transformer::define(table);
 }
 
 /// The dtype in which a tensor's elements are computed with, and summed.

@@ -1,5 +1,6 @@
 //! Fused optimizers: each is one program, launched once over the whole list.
 
+mod scaling;
 mod step;
 
 use step::{Step, Update, plan, sample};
@@ -13,6 +14,7 @@ use crate::{Result, Value};
 const SCALING: &str = "Tensor? grad_scale=None, Tensor? found_inf=None";
 
 pub(super) fn define(table: &mut Table) {
+    scaling::define(table);
     let adam = "Tensor(c!)[] exp_avgs, Tensor(d!)[] exp_avg_sqs, Tensor(e!)[] max_exp_avg_sqs, Tensor[] state_steps, *, \
                 LR lr, float beta1, float beta2, float weight_decay, float eps, bool amsgrad, bool maximize";
     let sgd = "Tensor(c!)[] momentum_buffer_list, *, float weight_decay, float momentum, LR lr, float dampening, \

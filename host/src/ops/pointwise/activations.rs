@@ -59,6 +59,9 @@ pub(super) fn define(table: &mut Table) {
             "Computes scale * x for each positive element x, and scale * alpha * (exp(input_scale \
              * x) - 1) for the others.",
         ),
+        Entry::new("hardshrink_backward(Tensor grad_out, Tensor self, Scalar lambd) -> Tensor", Promoted, |[grad, x, limit], _| x.abs().le(limit).select(0, grad))
+            .on(FLOATS)
+            .means("Gives zero where self is within lambd of zero, and else grad_out."),
         Entry::unary("sigmoid", Float, |[x], _| sigmoid(x))
             .means("Computes 1 / (1 + exp(-x)) for each element x."),
         Entry::new("sigmoid_backward(Tensor grad_output, Tensor output) -> Tensor", Promoted, |[grad, y], _| grad * (1.0 - y) * y).on(FLOATS),

@@ -20,6 +20,8 @@ pub(super) fn define(table: &mut Table) {
             .means("Computes 1 / sqrt(x) for each element x."),
         Entry::unary("exp", Float, |[x], _| x.exp())
             .means("Raises e to the power of each element."),
+        Entry::unary("exp2", Float, |[x], _| x.like(2).pow(x))
+            .means("Raises 2 to the power of each element."),
         Entry::unary("expm1", Float, |[x], _| x.expm1())
             .means("Computes exp(x) - 1 for each element x, accurately near zero."),
         Entry::unary("log", Float, |[x], _| x.log())

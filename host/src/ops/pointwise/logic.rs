@@ -35,6 +35,8 @@ pub(super) fn define(table: &mut Table) {
             .means("Tells whether each element is positive infinity."),
         Entry::unary("isneginf", Predicate, |[x], _| x.eq(f64::NEG_INFINITY))
             .means("Tells whether each element is negative infinity."),
+        Entry::unary("signbit", Predicate, |[x], _| as_integer(x).lt(0))
+            .means("Tells whether each element has its sign bit set, as -0.0 has."),
         Entry::unary("logical_not", Predicate, |[x], _| !truth(x))
             .means("Tells whether each element is zero."),
         Entry::binary("logical_and", Predicate, |[a, b], _| truth(a) & truth(b))
@@ -61,6 +63,12 @@ pub(super) fn define(table: &mut Table) {
         Entry::binary("minimum", Promoted, |[a, b], _| a.min(b))
             .bounding("other", High)
             .means("Gives the smaller of self and other for each element, or NaN if either is."),
+        Entry::binary("fmax", Promoted, |[a, b], _| (b.lt(a) | b.is_nan()).select(a, b)).means(
+            "Gives the larger of self and other for each element, or the one that is not NaN.",
+        ),
+        Entry::binary("fmin", Promoted, |[a, b], _| (a.lt(b) | b.is_nan()).select(a, b)).means(
+            "Gives the smaller of self and other for each element, or the one that is not NaN.",
+        ),
         Entry::new(
             "clamp.Tensor(Tensor self, Tensor? min=None, Tensor? max=None) -> Tensor",
             Promoted,
@@ -110,6 +118,15 @@ const OTHER: Naming = Naming { lists: &["self", "other"], ..Naming::DEFAULT };
 
 fn truth(x: Expr<'_>) -> Expr<'_> {
     x.cast(Type::Bool)
+}
+
+/// A float's bits, as a signed integer.
+fn as_integer(x: Expr<'_>) -> Expr<'_> {
+    match x.ty() {
+        Type::F32 => x.bitcast(Type::I32),
+        Type::F64 => x.bitcast(Type::I64),
+        _ => x,
+    }
 }
 
 fn clamp<'g>([x, min, max]: [Expr<'g>; 3], facts: Facts) -> Expr<'g> {

@@ -3,6 +3,7 @@
 mod batch;
 mod group;
 mod layer;
+mod weight;
 
 use opdock_plugin::{DType, Reduction};
 
@@ -17,6 +18,7 @@ pub(super) fn define(table: &mut Table) {
     layer::define(table);
     group::define(table);
     batch::define(table);
+    weight::define(table);
 }
 
 /// The one dtype of the parameters and statistics: the input's, or f32 beside f16 and bf16.

@@ -56,7 +56,7 @@ pub(super) fn define(table: &mut Table) {
 }
 
 /// Where a bin starts and ends.
-fn bin(output: Expr<'_>, inputs: i64, outputs: i64) -> (Expr<'_>, Expr<'_>) {
+pub(super) fn bin(output: Expr<'_>, inputs: i64, outputs: i64) -> (Expr<'_>, Expr<'_>) {
     (output * inputs / outputs, ((output + 1) * inputs - 1) / outputs + 1)
 }
 
@@ -96,7 +96,7 @@ fn sum_bins(tensor: &Tensor, extents: &[i64]) -> Result<Tensor> {
     })
 }
 
-fn output_shape(input: &Tensor, outputs: &[i64]) -> Dims {
+pub(super) fn output_shape(input: &Tensor, outputs: &[i64]) -> Dims {
     [&input.shape()[..input.rank() - outputs.len()], outputs].concat().into()
 }
 
@@ -110,24 +110,34 @@ fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     }))
 }
 
-fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
-    let (grad, input): (&Tensor, &Tensor) = args.unpack()?;
+/// The pooled extents of an input, and of a gradient that must suit it.
+pub(super) fn pooled_gradient<'a>(
+    grad: &'a Tensor,
+    input: &'a Tensor,
+    rank: usize,
+) -> Result<[&'a [i64]; 2]> {
     let inputs = pooled_extents(input, rank)?;
     DTypes::FLOATS.check(input.dtype(), "self")?;
     ensure!(grad.rank() == input.rank(), "grad_output ({grad:?}) must have the rank of self");
     let outputs = &grad.shape()[grad.rank() - rank..];
     ensure!(!outputs.contains(&0), "grad_output ({grad:?}) has no outputs");
     check_operand(grad, "grad_output", &output_shape(input, outputs), input.dtype())?;
+    Ok([inputs, outputs])
+}
+
+fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
+    let (grad, input): (&Tensor, &Tensor) = args.unpack()?;
+    let [inputs, outputs] = pooled_gradient(grad, input, rank)?;
     Ok(Plan::new([image_spec(input, input.shape())?], move || {
         sum_bins(&divided(grad, inputs, outputs, wide(grad))?, inputs)
     }))
 }
 
-fn sample_outputs(s: &mut Sampler<'_>, input: &Tensor, rank: usize) -> Result<Vec<i64>> {
+pub(super) fn sample_outputs(s: &mut Sampler<'_>, input: &Tensor, rank: usize) -> Result<Vec<i64>> {
     Ok(pooled_extents(input, rank)?.iter().map(|&extent| s.int(1..=extent + 1)).collect())
 }
 
-fn sample_forward(s: &mut Sampler<'_>, rank: usize) -> Result<Vec<Value>> {
+pub(super) fn sample_forward(s: &mut Sampler<'_>, rank: usize) -> Result<Vec<Value>> {
     let input = sample_input(s, rank)?;
     Ok(values![&input, sample_outputs(s, &input, rank)?])
 }

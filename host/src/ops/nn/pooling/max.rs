@@ -13,7 +13,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, identity};
 use crate::promote::DTypes;
-use crate::{Result, Tensor, Value};
+use crate::{Device, Result, Tensor, Value};
 
 /// The index of a window that dilation lets miss the input altogether.
 const NOWHERE: i64 = -1;
@@ -72,32 +72,55 @@ fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     DTypes::NUMBERS.check(input.dtype(), "self")?;
     let indices = Spec::in_format(&shape, DType::I64, input.layout().suggested_format())?;
     Ok(Plan::new([image_spec(input, &shape)?, indices], move || {
-        let (p, taps) = (Builder::new(input.device()), window.tap_dims());
-        let x = p.load(&window.unfold(input, identity(Reduction::Max, input.dtype()))?);
-        let maxima = p.reduce(Reduction::Max, x, &taps, true, input.dtype())?;
-
-        // The indices are unfolded as the input is, with a padding that loses to them all.
-        let plane = window.shape(&[], |axis| axis.input);
-        let padding: i64 = plane.iter().product();
-        let dtype = if padding < i32::MAX.into() { DType::I32 } else { DType::I64 };
-        let index = p.load(&window.unfold(&p.map(p.index(&plane), dtype)?, padding)?);
-        // The least key belongs to the last NaN, or else to the first of the greatest.
-        let key = x.is_nan().select(!index, x.eq(p.load(&maxima)).select(index, padding));
-        let key = p.load(&p.reduce(Reduction::Min, key, &taps, false, dtype)?);
-        let chosen = key.eq(padding).select(NOWHERE, key.max(!key));
-        Ok((maxima.view(&shape)?, p.map(chosen, DType::I64)?))
+        let windows = window.unfold(input, identity(Reduction::Max, input.dtype()))?;
+        let (index, padding) = index_plane(args.device, &window.shape(&[], |axis| axis.input))?;
+        greatest(&windows, &window.unfold(&index, padding)?, &window.tap_dims(), padding)
     }))
 }
 
+/// The index of each input of one channel, and an index for padding that loses to them all.
+pub(super) fn index_plane(device: &Device, plane: &[i64]) -> Result<(Tensor, i64)> {
+    let (p, padding) = (Builder::new(device), plane.iter().product::<i64>());
+    let dtype = if padding < i32::MAX.into() { DType::I32 } else { DType::I64 };
+    Ok((p.map(p.index(plane), dtype)?, padding))
+}
+
+/// The maxima of `windows` along `taps`, and their indices, from the same windows of the plane.
+pub(super) fn greatest(
+    windows: &Tensor,
+    plane: &Tensor,
+    taps: &[i64],
+    padding: i64,
+) -> Result<(Tensor, Tensor)> {
+    let p = Builder::new(windows.device());
+    let (x, index) = (p.load(windows), p.load(plane));
+    let maxima = p.reduce(Reduction::Max, x, taps, true, windows.dtype())?;
+    // The least key belongs to the last NaN, or else to the first of the greatest.
+    let key = x.is_nan().select(!index, x.eq(p.load(&maxima)).select(index, padding));
+    let keys = p.reduce(Reduction::Min, key, taps, false, plane.dtype())?;
+    let key = p.load(&keys);
+    let chosen = key.eq(padding).select(NOWHERE, key.max(!key));
+    Ok((maxima.view(keys.shape())?, p.map(chosen, DType::I64)?))
+}
+
 fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
-    let (input, window, shape) = pool(args.skip(1), rank)?;
+    let (input, _, shape) = pool(args.skip(1), rank)?;
     let ((grad,), (indices,)): ((&Tensor,), (&Tensor,)) = (args.unpack()?, args.skip(7).unpack()?);
     DTypes::FLOATS.check(input.dtype(), "self")?;
     check_operand(grad, "grad_output", &shape, input.dtype())?;
-    check_operand(indices, "indices", &shape, DType::I64)?;
-    let planes = window.leading(input).iter().product();
-    let plane = window.0.iter().map(|axis| axis.input).product();
-    let plan = Plan::new([image_spec(input, input.shape())?], move || {
+    plan_scatter(image_spec(input, input.shape())?, [grad, input, indices], rank)
+}
+
+/// Sums each element of `grad` into the input that its index names.
+pub(super) fn plan_scatter(
+    spec: Spec,
+    [grad, input, indices]: [&Tensor; 3],
+    rank: usize,
+) -> Result<Plan<'_>> {
+    check_operand(indices, "indices", grad.shape(), DType::I64)?;
+    let (planes, plane) = input.shape().split_at(input.rank() - rank);
+    let (planes, plane) = (planes.iter().product(), plane.iter().product());
+    let plan = Plan::new([spec], move || {
         let sums = Tensor::zeros(input.device(), &[planes, plane, 1], wide(input))?;
         let rows = |tensor: &Tensor| tensor.reshape(&[planes, -1, 1]);
         scatter(&sums, &rows(indices)?, &rows(grad)?, Some(Reduction::Sum))?;

@@ -1,6 +1,7 @@
 //! Pooling over two or three dimensions, and its backward passes.
 
 mod adaptive;
+mod adaptive_max;
 mod average;
 mod max;
 
@@ -15,6 +16,7 @@ pub(super) fn define(table: &mut Table) {
     average::define(table);
     max::define(table);
     adaptive::define(table);
+    adaptive_max::define(table);
 }
 
 /// The `rank` extents that are pooled, after the channels and perhaps a batch.
