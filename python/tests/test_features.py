@@ -18,11 +18,16 @@ IMAGES, SEQUENCES = [(2, 4, 6, 5)], [(2, 5, 8)]
 LAYERS = {
     "lstm": (lambda: nn.LSTM(8, 4, 2, bidirectional=True), SEQUENCES),
     "gru": (lambda: nn.GRU(8, 4, bias=False), SEQUENCES),
+    "projected lstm": (lambda: nn.LSTM(8, 4, 2, batch_first=True, proj_size=3), SEQUENCES),
+    "dropout between layers": (lambda: nn.GRU(8, 4, 3, dropout=1), SEQUENCES),
+    "lstm cell": (lambda: nn.LSTMCell(8, 4), [(2, 8)]),
+    "gru cell": (lambda: nn.GRUCell(8, 4, bias=False), [(2, 8)]),
     "encoder": (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0), SEQUENCES),
     "convolution 1d": (lambda: nn.Conv1d(5, 3, 3, padding=1, padding_mode="reflect"), SEQUENCES),
     "transposed convolution": (lambda: nn.ConvTranspose2d(4, 2, 3, stride=2), IMAGES),
     "nearest": (lambda: nn.Upsample(scale_factor=(1.7, 2)), IMAGES),
     "bilinear": (lambda: nn.Upsample((4, 9), mode="bilinear", align_corners=True), IMAGES),
+    "bicubic": (lambda: nn.Upsample((4, 9), mode="bicubic"), IMAGES),
     "replication": (lambda: nn.ReplicationPad2d((2, 1, 0, 3)), IMAGES),
     "adaptive maximum": (lambda: nn.AdaptiveMaxPool2d((4, 3)), IMAGES),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 3, 2)), IMAGES),
@@ -33,8 +38,32 @@ LAYERS = {
 
 
 @pytest.mark.parametrize(("make", "shapes"), LAYERS.values(), ids=LAYERS)
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 def test_a_layer_stays_on_the_device(make, shapes, device):
     assert_same_pass(make(), [torch.randn(shape) for shape in shapes], device, 1e-4)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_packed_sequences(kind, device):
+    layer, lines = kind(3, 4, 2, bidirectional=True), [torch.randn(n, 3) for n in (4, 4, 2, 1)]
+    packed = nn.utils.rnn.pack_sequence(lines)
+    with torch.no_grad(), opdock.strict():
+        expected, actual = layer(packed), layer.to(device)(packed.to(device))
+    assert_close((actual[0].data, actual[1]), (expected[0].data, expected[1]))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_recurrent_layer_has_forward_derivatives(device):
+    layer, inputs = nn.GRU(3, 4), [(torch.randn(5, 2, 3),) for _ in range(2)]
+    with torch.no_grad(), opdock.strict():
+        expected = torch.func.jvp(layer, *inputs)
+        assert_close(torch.func.jvp(layer.to(device), *moved(inputs, device)), expected)
+
+
+def test_a_cell_refuses_a_state_of_another_batch(device):
+    batch, state = torch.ones(2, 3, device=device), torch.ones(1, 4, device=device)
+    with pytest.raises(RuntimeError, match="batch size"):
+        nn.GRUCell(3, 4).to(device)(batch, state)
 
 
 @pytest.mark.parametrize("mode", ["sum", "mean", "max"])
@@ -52,6 +81,14 @@ def test_the_encoders_fast_path(norm_first, device):
     with torch.no_grad(), opdock.strict():
         actual = copy.deepcopy(encoder).to(device)(words.to(device), None, padding.to(device))
     assert_close(actual[~padding], encoder(words, None, padding).detach()[~padding])
+
+
+def test_the_encoders_fast_path_under_autocast(device):
+    layer, words = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), torch.randn(2, 5, 8)
+    with torch.no_grad(), opdock.strict(), torch.autocast("opdock", torch.bfloat16):
+        expected = layer.eval()(words)
+        actual = layer.to(device)(words.to(device).bfloat16())
+    assert_close(actual.float(), expected, 0.05)
 
 
 def test_inference_takes_large_operators_whole(device):

@@ -31,10 +31,10 @@ def test_every_operator_is_registered_with_atens_arguments():
 def test_stats_give_each_route(device):
     matrix, far = torch.ones(2, 2, device=device), torch.ones(2).to(open_device("minimal"))
     opdock.reset_stats()
-    matrix.exp(), matrix.exp(), far.exp(), matrix.trace(), matrix.histc()
+    matrix.exp(), matrix.exp(), far.exp(), matrix.trace(), matrix.nanmedian()
     stats = opdock.stats()
     assert stats["exp"] == {"program": 2, "host": 1}
-    assert (stats["trace"], stats["histc"]) == ({"composite": 1}, {"host": 1})
+    assert (stats["trace"], stats["nanmedian"]) == ({"composite": 1}, {"host": 1})
 
 
 def test_strict_mode_refuses_both_hosts(device):
@@ -98,6 +98,7 @@ MISTAKES = {
     "shapes": (lambda x: x + x[:2], RuntimeError, "must match the size"),
     "index": (lambda x: x[torch.tensor([3], device=x.device)], IndexError, "out of bounds"),
     "dimension": (lambda x: x.sum(2), IndexError, "Dimension out of range"),
+    "order": (lambda x: x.kthvalue(4), RuntimeError, "k out of range"),
     "overlap": (lambda x: x[:1].expand(3).add_(x), RuntimeError, "single memory location"),
     "partial overlap": (lambda x: x[1:].copy_(x[:2]), RuntimeError, "partly overlaps"),
     "cast": (lambda x: x.long().add_(0.5), RuntimeError, "can't be cast"),

@@ -30,12 +30,16 @@ def test_a_profile_has_a_table_and_a_trace(device, tmp_path):
     matrix = torch.ones(4, 4, device=device)
     with opdock.profile() as profile:
         matrix @ matrix @ matrix
-        matrix.histc()
+        matrix.nanmedian()
         with pytest.raises(RuntimeError, match="after its `with` block"):
             str(profile)
     rows = {row["operator"]: row for row in profile.rows() if not row["called_for"]}
-    assert (rows["mm"]["calls"], rows["mm"]["host_trips"], rows["histc"]["host_trips"]) == (2, 0, 1)
-    assert "histc" in str(profile)
+    assert (rows["mm"]["calls"], rows["mm"]["host_trips"], rows["nanmedian"]["host_trips"]) == (
+        2,
+        0,
+        1,
+    )
+    assert "nanmedian" in str(profile)
     profile.save(tmp_path / "trace.json")
     assert "mm" in traced_names(tmp_path / "trace.json")
     with pytest.raises(OSError, match="cannot write"):

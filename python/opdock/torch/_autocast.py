@@ -16,7 +16,7 @@ _LOWERED = """
     _convolution addbmm addmm addmv addr baddbmm bmm conv1d conv2d conv3d conv_transpose1d
     conv_transpose2d.input conv_transpose3d.input convolution einsum gru_cell linalg_multi_dot
     linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell rnn_tanh_cell
-    scaled_dot_product_attention
+    scaled_dot_product_attention _native_multi_head_attention _transformer_encoder_layer_fwd
 """
 
 _WIDENED = """

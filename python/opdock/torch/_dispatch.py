@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +12,12 @@ from torch._ops import OpOverload
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Function = Callable[..., Any]
-Definition = TypeVar("Definition", bound=Function)
 
 aten = torch.ops.aten
 
 # Registrations last as long as their library.
 library = torch.library.Library("_", "IMPL")
 _libraries: dict[str, torch.library.Library] = {}
-
-# These come before PyTorch's decompositions. One may leave a call to the CPU by `NotImplemented`.
-definitions: dict[OpOverload, Function] = {}
 
 # The dtypes that the host computes in. A device can also hold others, for PyTorch's CPU.
 COMPUTED = frozenset(
@@ -44,16 +40,6 @@ def find(name: str) -> OpOverload | None:
     op: OpOverload | None = getattr(packet, overload or "default", None)
     # TorchScript has operators of its own, which the dispatcher does not know.
     return op if op is not None and torch._C._dispatch_has_kernel(op.name()) else None
-
-
-def defines(*names: str) -> Callable[[Definition], Definition]:
-    """Enters a function among the `definitions`."""
-
-    def enter(definition: Definition) -> Definition:
-        definitions.update(dict.fromkeys(filter(None, map(find, names)), definition))
-        return definition
-
-    return enter
 
 
 def name_of(op: OpOverload) -> str:

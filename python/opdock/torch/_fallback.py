@@ -20,7 +20,6 @@ from ._dispatch import (
     aten,
     by_name,
     composite_kernel,
-    definitions,
     has_kernel,
     map_tensors,
     name_of,
@@ -29,11 +28,12 @@ from ._dispatch import (
     tensors,
 )
 from ._host import Refusal
+from ._stand_ins import STAND_INS
 
 _OPTIONS = ("dtype", "layout", "device", "pin_memory")
 
-# PyTorch's composites for these only say that a backend must supply them.
-_NO_COMPOSITE = (aten.convolution.default, aten.convolution_backward.default)
+# PyTorch's composites for these only hand the call back to the backend.
+_NO_COMPOSITE = (aten.convolution.default, aten.convolution_backward.default, aten.kthvalue.default)
 
 _UNDEFINED = Refusal("neither opdock nor a decomposition defines it")
 
@@ -101,7 +101,7 @@ def unlisted(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
 
 def _decompose(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     """The results of the operator's decomposition, or a `Refusal`."""
-    definition = definitions.get(op) or decomposition_table.get(op)
+    definition = STAND_INS.get(op) or decomposition_table.get(op)
     if definition is None or op in _thread.decomposing:
         return _UNDEFINED
     _thread.decomposing.add(op)

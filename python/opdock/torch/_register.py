@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from .. import _native, _stats
-from . import _composites, _fallback, _gradients  # noqa: F401 (they enter their definitions)
+from . import _fallback
 from ._dispatch import (
     Function,
     composite_kernel,
