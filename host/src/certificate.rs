@@ -4,10 +4,12 @@
 
 use std::path::Path;
 
+use opdock_base::promote::DTypes;
+use opdock_driver::PROGRAMS;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::device::PROGRAMS;
+use crate::ops::device::Allowed;
 use crate::{DType, Device, Error, Result, Runtime};
 
 /// The version of the format.
@@ -129,12 +131,8 @@ impl Subject {
     }
 }
 
-fn unusable(path: &Path, reason: impl ToString) -> Error {
-    Error::Load { path: path.to_owned(), reason: reason.to_string() }
-}
-
 fn sha256(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| unusable(path, error))?;
+    let bytes = std::fs::read(path).map_err(|error| Error::load(path, error))?;
     Ok(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
@@ -147,12 +145,12 @@ impl Certificate {
     /// Reads a file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let malformed = |error| unusable(path, format_args!("it is not a certificate: {error}"));
-        let text = std::fs::read_to_string(path).map_err(|error| unusable(path, error))?;
+        let malformed = |error| Error::load(path, format_args!("it is not a certificate: {error}"));
+        let text = std::fs::read_to_string(path).map_err(|error| Error::load(path, error))?;
         let json: serde_json::Value =
             serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(malformed)?;
         match json["version"].as_u64() {
-            Some(version) if version > VERSION => Err(unusable(
+            Some(version) if version > VERSION => Err(Error::load(
                 path,
                 format_args!("it has version {version}, and this release reads up to {VERSION}"),
             )),
@@ -169,30 +167,27 @@ impl Certificate {
         self.claims.iter().find(|claim| claim.kernel == kernel && claim.dtype.as_deref() == dtype)
     }
 
-    /// Switches off all that did not pass.
-    pub(crate) fn restrict(&self, device: &Device) -> Result<()> {
-        let unproven = |kernel: &str| -> Vec<DType> {
-            DType::ALL.iter().copied().filter(|&dtype| !self.holds(kernel, Some(dtype))).collect()
+    /// For each kernel, the dtypes in which it passed.
+    fn allowed(&self) -> Allowed {
+        let passed = |kernel: &str| {
+            let dtypes = DTypes::ALL.iter().filter(|&dtype| self.holds(kernel, Some(dtype)));
+            DTypes::of(&dtypes.collect::<Vec<_>>())
         };
-        for kernel in device.kernels() {
-            device.disable_kernel(&kernel.name, &unproven(&kernel.name))?;
+        let kernels = self.claims.iter().map(|claim| &claim.kernel);
+        let mut allowed: Allowed = kernels.map(|kernel| (kernel.clone(), passed(kernel))).collect();
+        // A program may compute in any type, whatever it loads and stores.
+        let failed = |dtype| self.claim(PROGRAMS, Some(dtype)).is_some_and(|claim| !claim.holds());
+        if DTypes::ALL.iter().any(|dtype| !dtype.is_narrow() && failed(dtype)) {
+            allowed.remove(PROGRAMS);
         }
-        if device.programs().is_some() {
-            // A program may compute in any type, whatever it loads and stores.
-            let mut dtypes = unproven(PROGRAMS);
-            let failed = |dtype| self.claim(PROGRAMS, Some(dtype)).is_some();
-            if dtypes.iter().any(|&dtype| !dtype.is_narrow() && failed(dtype)) {
-                dtypes = DType::ALL.to_vec();
-            }
-            device.disable_kernel(PROGRAMS, &dtypes)?;
-        }
-        Ok(())
+        allowed
     }
 }
 
 impl Runtime {
     /// Loads a plugin and opens the device that its certificate is for, with every kernel and dtype
     /// that did not pass switched off. [`device`](Self::device) gives the same device from then on.
+    /// The certificate stays with the plugin, and holds for every device of it that is or will be open.
     ///
     /// It refuses another file, other hardware, another version of the software beneath the driver,
     /// a run that left claims out, and a driver whose memory functions failed.
@@ -203,23 +198,28 @@ impl Runtime {
     ) -> Result<Device> {
         let (path, certified) = (plugin.as_ref(), &certificate.subject);
         if certified.sha256.as_ref() != Some(&sha256(path)?) {
-            return Err(unusable(path, "its SHA-256 is not the one in the certificate"));
+            return Err(Error::load(path, "its SHA-256 is not the one in the certificate"));
         } else if !certificate.whole {
-            return Err(unusable(path, "its certificate is of a run that left claims out"));
+            return Err(Error::load(path, "its certificate is of a run that left claims out"));
         } else if !certificate.holds(MEMORY, None) {
-            return Err(unusable(path, "its memory functions failed certification"));
+            return Err(Error::load(path, "its memory functions failed certification"));
         }
-        let device = self.open(&crate::Plugin::load(path)?, certified.index)?;
-        let identity = |subject: &Subject| {
-            format!("{:?} with runtime {:?}", subject.description, subject.runtime_version)
-        };
-        let (found, wanted) = (identity(&Subject::of(&device)?), identity(certified));
-        if found != wanted {
-            let reason = format!("{device} is {found}, but the certificate is for {wanted}");
-            return Err(unusable(path, reason));
+        let (plugin, index) = (self.load_file(path)?, certified.index);
+        let identity = |description, runtime| format!("{description:?} with runtime {runtime:?}");
+        let wanted = identity(&certified.description, &certified.runtime_version);
+        let devices = plugin.devices()?;
+        let available = devices.get(index).filter(|info| info.unavailable.is_none());
+        if let Some(found) =
+            available.map(|info| identity(&info.description, &info.runtime_version))
+        {
+            if found != wanted {
+                let device = format!("{}:{index}", plugin.name());
+                let reason = format!("{device} is {found}, but the certificate is for {wanted}");
+                return Err(Error::load(path, reason));
+            }
+            plugin.certify(index, certificate.allowed());
         }
-        certificate.restrict(&device)?;
-        self.adopt(&device, certificate)?;
-        Ok(device)
+        let device = self.open(&plugin, index)?;
+        self.adopt(&device).map(|()| device)
     }
 }

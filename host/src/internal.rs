@@ -7,21 +7,28 @@ pub mod framework;
 
 use opdock_plugin::program::{Input, Instruction, Opcode, Output, Program};
 
+pub use opdock_driver::reference::arithmetic;
+
 pub use crate::custom::schema::is_custom_name;
 pub use crate::ops::direct::{Form, Parameter, Steering, Use};
-pub use crate::reference::arithmetic;
 pub use crate::tuning::choices::choose_variant;
 pub use crate::wire::plain;
 
-use crate::device::Outcome;
-use crate::error::{ensure, invalid};
+use crate::error::ensure;
 use crate::layout::Layout;
 use crate::program::{Expr, Graph, Store};
-use crate::router::{self, Group, Operand};
-use crate::{DType, Device, Operator, Result, Tensor, Value};
+use crate::router::{self, Group, Operand, caller};
+use crate::{DType, Device, Error, Operator, Result, Tensor, Value};
 
 /// The driver's reason for declining, or what it did.
 pub type Attempt<T = ()> = std::result::Result<T, String>;
+
+fn answer<T>(attempt: opdock_base::Attempt<T>) -> Result<Attempt<T>> {
+    Ok(opdock_base::or_declined(attempt)?.map_err(|decline| match decline {
+        opdock_base::Decline::Driver(message) => message.to_string(),
+        other => other.to_string(),
+    }))
+}
 
 /// An operand of a program.
 pub enum Place {
@@ -45,7 +52,7 @@ pub struct Launch<'a> {
 
 /// The operator whose arguments a kernel of that name is given.
 pub fn operator_of(kernel: &str) -> Option<&'static Operator> {
-    Operator::all().find(|operator| operator.kernel_name() == Some(kernel))
+    Operator::of_kernel(kernel)
 }
 
 /// How an operator's kernel is called.
@@ -83,9 +90,7 @@ pub fn run_kernel(
     arguments: &[Value],
     outputs: &[Value],
 ) -> Result<Attempt<Vec<Value>>> {
-    router::scoped(operator.name(), Some(device), || {
-        operator.run_kernel(device, variant, arguments, outputs)
-    })
+    operator.scoped(device, || answer(operator.run_kernel(device, variant, arguments, outputs)))
 }
 
 /// The program that computes `outputs`, with its prologue first and nothing unused, and the former
@@ -144,7 +149,7 @@ pub fn launch(
     for launch in launches {
         let operands = launch.operands.iter().filter_map(|place| match place {
             Place::Tensor(tensor) => Some(tensor.into()),
-            Place::Position(..) => positions.next().map(|layout| Operand { layout, tensor: None }),
+            Place::Position(..) => positions.next().map(Operand::position),
         });
         let mut group = Group::new(launch.shape, operands.collect(), launch.scalars[..].into());
         group.reduced = launch.reduced;
@@ -156,40 +161,41 @@ pub fn launch(
         groups.push(group);
     }
     let program = program.clone().into();
-    router::scoped("a program", Some(device), || {
-        router::launch_whole(device, &program, variant, &groups)
+    router::scoped("a program", None, device, || {
+        answer(device.flush().launch_whole(&caller(), &program, Some(variant), &groups))
     })
 }
 
 /// Releases every prepared program.
 pub fn release_programs(device: &Device) {
-    device.queue().forget_programs();
+    device.flush().forget_programs();
 }
 
 /// Writes the bytes of a contiguous view.
 pub fn upload(target: &Tensor, bytes: &[u8]) -> Result<()> {
-    target.device().queue().upload(target, bytes)
+    target.device().flush().upload(&caller(), target.as_view(), bytes)
 }
 
 /// Reads the bytes of a contiguous view, and leaves all waiting to the driver.
 pub fn download(source: &Tensor, bytes: &mut [u8]) -> Result<()> {
-    source.device().queue().download_unsettled(source, bytes)
+    source.device().flush().download_unsettled(source.as_view(), bytes)
 }
 
 /// Whether the driver has the slot `copy`.
 pub fn copies(device: &Device) -> bool {
-    device.plugin().table().copy.is_some()
+    device.driver().copies()
 }
 
 /// Copies between two contiguous views with the slot `copy`.
 pub fn copy(target: &Tensor, source: &Tensor) -> Result<Attempt> {
-    let mut queue = target.device().queue();
-    let outcome = queue.copy(target, source)?;
-    Ok(if outcome == Outcome::Done { Ok(()) } else { Err(queue.last_message()) })
+    answer(target.device().flush().copy_bytes(&caller(), source.as_view(), target.as_view()))
 }
 
 /// Asks the driver for a buffer, whatever it declares, and frees it. It must either give one or
 /// say that it is out of memory.
 pub fn try_allocate(device: &Device, bytes: usize) -> Result<bool> {
-    device.try_allocate(bytes).map_err(|reason| invalid!("{reason}"))
+    match device.driver().allocate(bytes) {
+        Err(Error::OutOfMemory { .. }) => Ok(false),
+        allocated => allocated.map(|_| true),
+    }
 }

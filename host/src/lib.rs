@@ -21,50 +21,39 @@
 //! # Ok::<(), opdock::Error>(())
 //! ```
 //!
-//! To follow a call downwards, read `tensor`, `ops`, `router` and `device`, in that order.
+//! To follow a call downwards, read `ops::tensor`, `ops::dispatch` and `ops::router`, and then the
+//! crates `opdock-exec` and `opdock-driver`.
+
+#![forbid(unsafe_code)]
 
 pub mod certificate;
-pub mod custom;
-mod device;
-mod error;
 mod explain;
-pub mod foreach;
-mod fusion;
 #[doc(hidden)]
 pub mod internal;
-mod layout;
 mod ops;
 pub mod optim;
-mod plugin;
 pub mod profile;
-pub mod program;
-mod promote;
-mod reference;
-mod router;
 mod runtime;
-mod scalar;
-mod tensor;
 pub mod tuning;
-mod value;
-mod vmap;
 pub mod wire;
 
-pub use device::{Counters, Device};
-pub use error::{Error, Result};
 pub use half::{bf16, f16};
-pub use layout::MemoryFormat;
+pub use opdock_base::element::Element;
+pub use opdock_base::layout::MemoryFormat;
+pub use opdock_base::{Error, MAX_RANK, Result, Scalar};
+pub use opdock_exec::Counters;
 pub use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo};
-pub use ops::{Bound, Operator};
-pub use plugin::Plugin;
-pub use router::Route;
+pub use ops::device::{Device, Plugin};
+pub use ops::router::Route;
+pub use ops::tensor::{Operand, Tensor};
+pub use ops::value::Value;
+pub use ops::vmap::{Randomness, vmap, vmap_list, vmap_list_with, vmap_with};
+pub use ops::{Bound, Operator, custom, lists as foreach, program};
 pub use runtime::{Runtime, RuntimeBuilder};
-pub use scalar::Scalar;
-pub use tensor::{Element, Operand, Tensor};
-pub use value::Value;
-pub use vmap::{vmap, vmap_list};
 
-/// The most dimensions that a tensor has.
-pub const MAX_RANK: usize = opdock_plugin::abi::OPDOCK_MAX_RANK as usize;
+// TEMPORARY aliases
+use opdock_base::{self as error, layout, promote};
+use ops::{router, value};
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/custom.md"), include_str!("../../docs/vmap.md"))]

@@ -5,12 +5,15 @@ use crate::ops::call_on;
 use crate::{DType, MemoryFormat, Result, Tensor, foreach};
 
 /// AdamW over a list of parameters, with PyTorch's defaults. A step is two launches: one for the
-/// step counts, and `_fused_adamw_`.
+/// step count, and `_fused_adamw_`.
 pub struct AdamW {
     params: Vec<Tensor>,
     averages: Vec<Tensor>,
     squares: Vec<Tensor>,
+    steps: i64,
+    /// The number of the running step, once on each device, and that of each parameter's device.
     counts: Vec<Tensor>,
+    count_of_each: Vec<Tensor>,
     learning_rate: f64,
     betas: (f64, f64),
     weight_decay: f64,
@@ -21,16 +24,27 @@ impl AdamW {
     /// An optimizer that updates these tensors in place.
     pub fn new(params: &[Tensor]) -> Result<Self> {
         ensure!(!params.is_empty(), "AdamW needs at least one parameter");
-        let zeros = |make: &dyn Fn(&Tensor) -> Result<Tensor>| {
-            let tensors = params.iter().map(make).collect::<Result<Vec<_>>>()?;
-            foreach::zero_(&tensors).map(|()| tensors)
+        let zeros = || {
+            let like = |param: &Tensor| param.empty_like(param.dtype(), MemoryFormat::Preserve);
+            let state = params.iter().map(like).collect::<Result<Vec<_>>>()?;
+            // State that does not fit should fail here, and not leave an optimizer that cannot step.
+            state.iter().try_for_each(Tensor::reserve)?;
+            foreach::zero_(&state).map(|()| state)
         };
-        let like = |param: &Tensor| param.empty_like(param.dtype(), MemoryFormat::Preserve);
+        let (mut counts, mut count_of_each) = (Vec::<Tensor>::new(), Vec::new());
+        for device in params.iter().map(Tensor::device) {
+            if !counts.iter().any(|count| count.device() == device) {
+                counts.push(Tensor::empty(device, &[], DType::F32)?);
+            }
+            count_of_each.extend(counts.iter().find(|count| count.device() == device).cloned());
+        }
         Ok(Self {
             params: params.to_vec(),
-            averages: zeros(&like)?,
-            squares: zeros(&like)?,
-            counts: zeros(&|param| Tensor::empty(param.device(), &[], DType::F32))?,
+            averages: zeros()?,
+            squares: zeros()?,
+            steps: 0,
+            counts,
+            count_of_each,
             learning_rate: 1e-3,
             betas: (0.9, 0.999),
             weight_decay: 1e-2,
@@ -64,8 +78,8 @@ impl AdamW {
 
     /// Takes one step, given a gradient for each parameter. A step that fails is not counted.
     pub fn step(&mut self, grads: &[Tensor]) -> Result<()> {
-        foreach::add_(&self.counts, 1)?;
-        let stepped: Result<()> = call_on!(
+        self.counts.iter().try_for_each(|count| count.fill_(self.steps + 1))?;
+        let () = call_on!(
             self.params[0].device(),
             "_fused_adamw_",
             &self.params[..],
@@ -73,7 +87,7 @@ impl AdamW {
             &self.averages[..],
             &self.squares[..],
             Vec::<Tensor>::new(),
-            &self.counts[..],
+            &self.count_of_each[..],
             self.learning_rate,
             self.betas.0,
             self.betas.1,
@@ -81,8 +95,8 @@ impl AdamW {
             self.epsilon,
             false,
             false,
-        );
-        // If this fails too, the device is past taking another step.
-        stepped.inspect_err(|_| _ = foreach::sub_(&self.counts, 1))
+        )?;
+        self.steps += 1;
+        Ok(())
     }
 }

@@ -31,6 +31,21 @@ fn the_host_switches_off_what_failed_and_refuses_what_does_not_match() {
         [Route::Host, Route::Native, Route::Native]
     );
 
+    // However a device of that plugin is opened, before or after, the kernel stays off.
+    let runtime = Runtime::new();
+    let plugin = runtime.load(&path).unwrap();
+    let earlier = runtime.open(&plugin, 0).unwrap();
+    let certified = runtime.load_certified(&path, &certificate).unwrap();
+    let again = runtime.load(&path).unwrap();
+    let plugins = [&plugin, certified.plugin(), &again];
+    let opened = plugins.map(|plugin| runtime.open(plugin, 0).unwrap());
+    let others =
+        [earlier, runtime.device("kernels").unwrap(), Runtime::new().open(&again, 0).unwrap()];
+    for device in opened.iter().chain(&others) {
+        let single = Tensor::from_slice(device, &[0.0_f32], &[1]).unwrap();
+        assert_eq!(Route::of(|| single.exp().unwrap()).1, Route::Host);
+    }
+
     type Change = fn(&mut Certificate);
     let refusals: [(Change, &str); 5] = [
         (|certificate| certificate.subject.sha256 = Some("0".repeat(64)), "SHA-256"),

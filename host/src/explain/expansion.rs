@@ -1,4 +1,4 @@
-//! A rehearsal's events as a tree of text.
+//! A dry run's events as a tree of text.
 
 use opdock_plugin::program::{Opcode, Program};
 

@@ -1,12 +1,9 @@
 //! What an operator means, and how a device runs it.
 
 mod expansion;
-mod rehearsal;
-
-pub(crate) use rehearsal::Rehearsal;
 
 use crate::error::invalid;
-use crate::profile::{self, Kind};
+use crate::profile::{self, DryRun, Kind};
 use crate::{DType, Device, Operator, Result, Route, Value, custom};
 
 const NATIVE: &str = "The driver has a kernel that does all of it.";
@@ -27,9 +24,9 @@ impl Device {
             if let Some(route) = custom::route(operator, self, dtype) {
                 return Ok(subject.explain_custom(route));
             }
-            let rehearsals = Rehearsal::like(self, operator, dtype)?;
-            if let Some(slowest) = slowest(&rehearsals) {
-                return subject.explain(slowest, &rehearsals);
+            let runs = DryRun::like(self, operator, dtype)?;
+            if let Some(slowest) = slowest(&runs) {
+                return subject.explain(slowest, &runs);
             }
         }
         let asked = dtype.map_or("any dtype", DType::name);
@@ -38,9 +35,9 @@ impl Device {
 }
 
 /// Of those on the slowest route, the one that shows most.
-fn slowest(rehearsals: &[Rehearsal]) -> Option<&Rehearsal> {
-    let launches = |it: &Rehearsal| it.events.iter().filter(|it| it.kind == Kind::Launch).count();
-    rehearsals.iter().rev().max_by_key(|&rehearsal| (rehearsal.route, launches(rehearsal)))
+fn slowest(runs: &[DryRun]) -> Option<&DryRun> {
+    let launches = |it: &DryRun| it.events.iter().filter(|it| it.kind == Kind::Launch).count();
+    runs.iter().rev().max_by_key(|&run| (run.route, launches(run)))
 }
 
 struct Subject<'a> {
@@ -50,7 +47,7 @@ struct Subject<'a> {
 }
 
 impl Subject<'_> {
-    fn explain(&self, slowest: &Rehearsal, all: &[Rehearsal]) -> Result<String> {
+    fn explain(&self, slowest: &DryRun, all: &[DryRun]) -> Result<String> {
         let Self { device, operator, dtype } = *self;
         let mut why = self.why(slowest);
         if let Some(fastest) = all.iter().map(|it| it.route).filter(|&it| it > Route::View).min()
@@ -59,7 +56,7 @@ impl Subject<'_> {
             why.push(format!("With other arguments its route is {fastest}."));
         }
         let expansion = if slowest.route == Route::Host {
-            let on_core = Rehearsal::on_core(device.settings(), operator, dtype)?;
+            let on_core = DryRun::on_core(Some(device), operator, dtype)?;
             let needs = profile::lacking(device, on_core.iter().flat_map(|it| &it.events));
             if !needs.is_empty() {
                 why.push(format!("These core kernels would keep it there: {}.", needs.join(", ")));
@@ -109,14 +106,14 @@ impl Subject<'_> {
         let Self { device, operator, dtype } = *self;
         match operator.kernel_name() {
             None => "No driver can claim it as a kernel".into(),
-            Some(kernel) if profile::offers(device, kernel, dtype) => {
+            Some(kernel) if device.claims().offers(kernel, dtype) => {
                 format!("The driver's kernel {kernel} does not take this call")
             }
             Some(kernel) => format!("The driver has no kernel {kernel} for {dtype}"),
         }
     }
 
-    fn why(&self, call: &Rehearsal) -> Vec<String> {
+    fn why(&self, call: &DryRun) -> Vec<String> {
         let not_native = self.not_native();
         match (call.route, &call.lack) {
             (_, Some(lack)) => vec![
@@ -137,7 +134,7 @@ impl Subject<'_> {
         }
     }
 
-    fn expansion(&self, opening: &str, call: &Rehearsal) -> Section {
+    fn expansion(&self, opening: &str, call: &DryRun) -> Section {
         let arguments = self.operator.schema.arguments.iter().zip(&call.arguments);
         let given = arguments.filter(|(_, value)| !matches!(value, Value::None));
         let given: Vec<_> =

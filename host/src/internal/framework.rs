@@ -1,11 +1,12 @@
 //! What a framework's binding needs of the host, where the framework keeps the views.
 
+use opdock_base::Decline;
 use smallvec::SmallVec;
 
 use crate::layout::Layout;
+use crate::ops::device::RandomStream;
 use crate::ops::pointwise::{self, Term};
-use crate::runtime::{RandomStream, Runtime};
-use crate::{DType, Device, MemoryFormat, Operator, Result, Tensor, Value, profile, router};
+use crate::{DType, Device, MemoryFormat, Operator, Result, Route, Runtime, Tensor, Value, router};
 
 /// As [`Device::call_with`], with no look-up and no copy of the arguments.
 #[inline]
@@ -67,13 +68,17 @@ pub fn view(
 
 /// Waits for queued work, and reads the bytes of a contiguous view that has elements.
 pub fn download(source: &Tensor, bytes: &mut [u8]) -> Result<()> {
-    source.device().queue().download(source, bytes)
+    source.device().flush().download(source.as_view(), bytes)
 }
 
 /// Counts a round trip that the framework is about to make, unless strict mode refuses it.
 pub fn leave(device: &Device, operator: &'static str, reason: &str) -> Result<()> {
-    let count = || router::leave(device, reason).map(|()| drop(profile::trip(device, reason)));
-    router::scoped(operator, Some(device), count)
+    let kernel = Operator::named(operator).ok().and_then(Operator::kernel_name);
+    router::scoped(operator, kernel, device, || {
+        device.flush().leave(&router::caller(), &Decline::Framework(reason.into()), || 0)?;
+        router::note(Route::Host);
+        Ok(())
+    })
 }
 
 /// The seed, and the number of random calls since it was set.
@@ -89,6 +94,5 @@ pub fn set_random_state(runtime: &Runtime, (seed, index): (u64, u64)) {
 
 /// Lowers [`peak_bytes_in_use`](crate::Counters::peak_bytes_in_use) to what is in use now.
 pub fn reset_peak(device: &Device) {
-    device.flush();
-    device.reset_peak();
+    device.queue().reset_peak();
 }

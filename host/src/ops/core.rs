@@ -2,14 +2,17 @@
 //!
 //! The header specifies them. The functions here also take the narrow dtypes, which they widen.
 
+use std::sync::LazyLock;
+
 use opdock_plugin::{DType, Reduction};
 
+use super::router::host::Reach;
 use super::sample::values;
-use super::{Args, Bound, Plan, Sampler, Spec, Table, call};
+use super::{Args, Bound, Kernel, Plan, Sampler, Spec, Table, call};
 use crate::error::{ensure, invalid};
 use crate::ops::batching::leading;
 use crate::promote::DTypes;
-use crate::{Error, Result, Tensor, Value, router};
+use crate::{Device, Result, Tensor, Value};
 
 const WIDE: DTypes = DTypes::of(&[DType::I32, DType::I64, DType::F32, DType::F64]);
 
@@ -115,15 +118,20 @@ pub(super) fn sort(keys: &Tensor, descending: bool) -> Result<(Tensor, Tensor)> 
     call!("core::sort", &keys.to_dtype(wide(keys.dtype()))?, descending)
 }
 
-/// What a core operator's definition comes to: the device has no kernel for this call.
-fn no_kernel<T>(name: &str, tensor: &Tensor) -> Result<T> {
-    let reason =
-        format!("it has no kernel {name} that takes {} {:?}", tensor.dtype(), tensor.shape());
-    Err(Error::Strict {
-        operator: router::operator(),
-        device: tensor.device().name().into(),
-        reason,
-    })
+/// The dtypes in which a device has the whole core, and so runs every definition.
+#[inline]
+pub(super) fn dtypes_on(device: &Device) -> DTypes {
+    // Each kernel with the dtypes that it is called in. Any other is widened to one of those.
+    static KERNELS: LazyLock<[(Option<Kernel>, DTypes); 5]> = LazyLock::new(|| {
+        let (all, products) = (DTypes::ALL, DTypes(WIDE.0 | DTypes::FLOATS.0));
+        [("matmul", products), ("gather", all), ("scatter", all), ("scan", WIDE), ("sort", WIDE)]
+            .map(|(name, dtypes)| (super::table().kernel_named(&format!("core::{name}")), dtypes))
+    });
+    let programs = device.claims().programs().filter(|claim| claim.info.reductions);
+    let covered = KERNELS.iter().map(|&(kernel, called)| {
+        device.claim(kernel).map_or(0, |claim| claim.enabled.dtypes().0 | !called.0)
+    });
+    DTypes(covered.fold(programs.map_or(0, |claim| claim.enabled.dtypes().0), |all, own| all & own))
 }
 
 fn extents<const N: usize>(tensor: &Tensor, name: &str) -> Result<[i64; N]> {
@@ -156,19 +164,21 @@ fn plan_matmul(args: Args<'_>) -> Result<Plan<'_>> {
         "a ({a:?}) cannot multiply b ({b:?})"
     );
     let shape = [batch, rows, columns];
-    Ok(Plan::new([Spec::new(&shape, a.dtype())?], move || match inner {
-        0 => Tensor::zeros(a.device(), &shape, a.dtype()),
-        _ => no_kernel("core::matmul", a),
-    }))
+    let specs = [Spec::new(&shape, a.dtype())?];
+    Ok(match inner {
+        0 => Plan::new(specs, move || Tensor::zeros(a.device(), &shape, a.dtype())),
+        _ => Plan::core(specs, Reach::Whole),
+    })
 }
 
 fn plan_gather(args: Args<'_>) -> Result<Plan<'_>> {
     let (source, index): (&Tensor, &Tensor) = args.unpack()?;
     check_index(index, source)?;
-    Ok(Plan::new([Spec::new(index.shape(), source.dtype())?], move || match source.numel() {
-        0 => Tensor::zeros(source.device(), index.shape(), source.dtype()),
-        _ => no_kernel("core::gather", source),
-    }))
+    let specs = [Spec::new(index.shape(), source.dtype())?];
+    Ok(match source.numel() {
+        0 => Plan::new(specs, || Tensor::zeros(source.device(), index.shape(), source.dtype())),
+        _ => Plan::core(specs, Reach::Indexed),
+    })
 }
 
 fn plan_scatter(args: Args<'_>) -> Result<Plan<'_>> {
@@ -187,13 +197,8 @@ fn plan_scatter(args: Args<'_>) -> Result<Plan<'_>> {
         !target.shares_storage(index) && !target.shares_storage(source) || target.numel() == 0,
         "target shares a storage with an input"
     );
-    Ok(Plan::new([], move || {
-        if target.numel() == 0 || index.numel() == 0 {
-            Ok(())
-        } else {
-            no_kernel("core::scatter", target)
-        }
-    }))
+    let is_empty = target.numel() == 0 || index.numel() == 0;
+    Ok(if is_empty { Plan::new([], || Ok(())) } else { Plan::core([], Reach::Indexed) })
 }
 
 fn plan_scan(args: Args<'_>) -> Result<Plan<'_>> {
@@ -201,7 +206,7 @@ fn plan_scan(args: Args<'_>) -> Result<Plan<'_>> {
     reduction(code)?;
     WIDE.check(source.dtype(), "source")?;
     let spec = Spec::new(&extents::<3>(source, "source")?, source.dtype())?;
-    Ok(Plan::new([spec], move || no_kernel::<Tensor>("core::scan", source)))
+    Ok(Plan::core([spec], Reach::Whole))
 }
 
 fn plan_sort(args: Args<'_>) -> Result<Plan<'_>> {
@@ -209,7 +214,7 @@ fn plan_sort(args: Args<'_>) -> Result<Plan<'_>> {
     WIDE.check(keys.dtype(), "keys")?;
     let shape = extents::<2>(keys, "keys")?;
     let specs = [Spec::new(&shape, keys.dtype())?, Spec::new(&shape, DType::I64)?];
-    Ok(Plan::new(specs, move || no_kernel::<(Tensor, Tensor)>("core::sort", keys)))
+    Ok(Plan::core(specs, Reach::Whole))
 }
 
 fn sample_matmul(s: &mut Sampler<'_>) -> Result<Vec<Value>> {

@@ -1,13 +1,14 @@
-//! Calls of a driver's kernel with no router in between, for [`internal`](crate::internal).
+//! Calls of a driver's kernel with no router in between, for conformance.
+
+use opdock_base::Attempt;
+use opdock_exec::{KernelOperands, SizedOutput};
 
 use super::pointwise::{Checked, Role, Signature, Term};
 use super::schema::Kind;
 use super::table::Definition;
 use super::{Args, Operator, Sampler, Spec};
-use crate::device::{Demanded, Outcome};
 use crate::error::{ensure, invalid};
-use crate::internal::Attempt;
-use crate::router::RawOperands;
+use crate::ops::router::{caller, native};
 use crate::{DType, Device, Result, Tensor, Value};
 
 /// How an operator's kernel is called.
@@ -116,7 +117,7 @@ impl Operator {
             }
             (None, Definition::Pointwise(entry)) => {
                 let terms: Vec<Term<'_>> = arguments.iter().map(Term::from).collect();
-                let (checked, output) = Checked::out_of_place(entry, &terms, None)?;
+                let (checked, output) = Checked::out_of_place(entry, &terms)?;
                 (Some(checked.signature.dtype), Ok(vec![output.into()]))
             }
             _ => {
@@ -137,7 +138,7 @@ impl Operator {
         variant: u32,
         arguments: &[Value],
         outputs: &[Value],
-    ) -> Result<Attempt<Vec<Value>>> {
+    ) -> Attempt<Vec<Value>> {
         let claim =
             device.claim(self.kernel).ok_or_else(|| invalid!("{device} lacks the kernel"))?;
         let (Form { converts, parameters, .. }, specs) =
@@ -145,47 +146,43 @@ impl Operator {
         let mut arguments = arguments.to_vec();
         if let Definition::Pointwise(entry) = self.definition {
             let terms: Vec<Term<'_>> = arguments.iter().map(Term::from).collect();
-            let dtype = Signature::of(entry, &terms, false, None)?.dtype;
+            let dtype = Signature::of(entry, &terms, false)?.dtype;
             for (slot, argument) in arguments.iter_mut().enumerate() {
                 if let Value::Number(number) = argument {
                     *number = entry.kernel_number(slot, *number, dtype);
                 }
             }
         }
-        // Of `copy(self, src, non_blocking)`, the kernel gets only `src`.
-        let given = parameters.iter().zip(&arguments).filter(|(parameter, _)| {
-            parameter.usage != Use::Template && (!converts || parameter.usage == Use::Operand)
-        });
-        let (mut written, mut values): (Vec<bool>, Vec<Value>) = given
-            .map(|(parameter, value)| (parameter.usage == Use::Mutated, value.clone()))
-            .unzip();
-        let count = values.len();
-        let (mut demanded, mut places) = (Vec::new(), Vec::new());
+        let mut operands =
+            KernelOperands { arguments: Vec::new(), mutated: Vec::new(), outputs: Vec::new() };
+        for (Parameter { usage, .. }, argument) in
+            parameters.iter().zip(native::arguments(self, &arguments))
+        {
+            // Of `copy(self, src, non_blocking)`, the kernel gets only `src`.
+            if *usage != Use::Template && (!converts || *usage == Use::Operand) {
+                operands
+                    .mutated
+                    .extend((*usage == Use::Mutated).then_some(operands.arguments.len()));
+                operands.arguments.push(argument);
+            }
+        }
+        let (mut sized, mut places) = (Vec::new(), Vec::new());
         for (place, output) in outputs.iter().enumerate() {
             match specs.as_ref().and_then(|specs| specs.get(place)) {
                 Some(Spec::Argument(_)) => continue,
                 Some(&Spec::Dynamic { dtype, rank }) => {
-                    demanded.push(Demanded { index: values.len() - count, dtype, tensor: None });
+                    sized.push(SizedOutput { index: operands.outputs.len(), dtype, view: None });
                     places.push((place, rank));
                 }
                 _ => {}
             }
-            values.push(output.clone());
-            written.push(true);
+            operands.outputs.push(native::argument(output, false));
         }
-        let integers = |index: usize| self.schema.arguments[index].is_integer_list();
-        let raw = RawOperands::new(&values, count, &written, integers)?;
-        let mut queue = device.queue();
-        let run =
-            queue.in_variant(variant, |queue| queue.run_kernel(claim.index, &raw, &mut demanded));
-        if run? == Outcome::Declined {
-            return Ok(Err(queue.last_message()));
+        device.flush().run_kernel_as_is(&caller(), claim, Some(variant), &operands, &mut sized)?;
+        let mut results = vec![Value::None; outputs.len()];
+        for ((place, rank), output) in places.into_iter().zip(sized) {
+            results[place] = native::sized_result(device, output, rank)?;
         }
-        let mut sized = vec![Value::None; outputs.len()];
-        for ((place, rank), Demanded { dtype, tensor, .. }) in places.into_iter().zip(demanded) {
-            let empty = || Tensor::empty(device, &vec![0; rank], dtype);
-            sized[place] = tensor.map_or_else(empty, Ok)?.into();
-        }
-        Ok(Ok(sized))
+        Ok(results)
     }
 }

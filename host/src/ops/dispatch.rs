@@ -1,12 +1,15 @@
 //! A call by name, from its arguments to the router.
 
+use opdock_base::{Decline, or_declined};
+
+use super::router::host::{self, Reach};
+use super::router::{self, dry_run, native};
 use super::table::Definition;
-use super::{Args, Operator, Plan, Rule, Spec, batching, foreach, pointwise};
+use super::{Args, Body, Operator, Plan, Rule, Spec, batching, custom, foreach, pointwise, vmap};
 use crate::error::ensure;
 use crate::promote::can_cast;
-use crate::router::{self, host, native};
 use crate::value::{FromValue, FromValues, read};
-use crate::{Device, Result, Tensor, Value, custom, vmap};
+use crate::{Device, Result, Tensor, Value};
 
 /// The operator with that name, looked up once for each place that this stands in.
 macro_rules! op {
@@ -81,16 +84,17 @@ impl Operator {
         if self.custom {
             custom::admit(self, device).map_err(|error| error.in_operator(self.name()))?;
         }
-        let mut stream = Default::default();
-        if vmap::is_batched(values) {
-            return batching::call(self, Args { device, values, stream });
+        let (mut args, draws) =
+            (Args { device, values, stream: Default::default() }, self.draws(values));
+        if draws && let open @ [_, ..] = &router::open_levels()[..] {
+            return batching::draw(self, args, open)
+                .map_err(|error| error.in_operator(self.name()));
+        } else if vmap::is_batched(values) {
+            return batching::call(self, args);
+        } else if draws {
+            args.stream = device.settings().next_stream();
         }
-        if self.draws(values) {
-            // A composite that started again would draw other numbers than on the next device.
-            router::commit();
-            stream = device.settings().next_stream();
-        }
-        self.run(Args { device, values, stream })
+        self.run(args)
     }
 
     pub(super) fn run(&'static self, args: Args<'_>) -> Result<Vec<Value>> {
@@ -102,14 +106,12 @@ impl Operator {
                 pointwise::call(self, args).map(|result| vec![result.into()])
             }
             Definition::Foreach(entry) => {
-                router::scoped(self.name(), Some(args.device), || foreach::call(self, entry, args))
+                self.scoped(args.device, || foreach::call(self, entry, args))
             }
             Definition::Planned(rule) | Definition::InPlace(rule) => {
-                router::scoped(self.name(), Some(args.device), || self.run_planned(rule, args))
+                self.scoped(args.device, || self.run_planned(rule, args))
             }
-            Definition::Custom => {
-                router::scoped(self.name(), Some(args.device), || custom::call(self, args))
-            }
+            Definition::Custom => self.scoped(args.device, || custom::call(self, args)),
         }
     }
 
@@ -143,7 +145,7 @@ impl Operator {
     }
 
     fn run_planned(&'static self, rule: Rule, args: Args<'_>) -> Result<Vec<Value>> {
-        let Args { device, values, .. } = args;
+        let values = args.values;
         self.check_arguments(args)?;
         let plan = rule(args)?;
         let target = matches!(self.definition, Definition::InPlace(_))
@@ -158,46 +160,72 @@ impl Operator {
             );
         }
         router::guard_writes(self.mutated(values), || {
-            let on_device = router::attempt(|| match (self.execute(plan, args)?, target) {
-                (results, None) => Ok(results),
-                (results, Some(target)) => {
-                    router::commit();
+            match (self.execute(plan, Some(rule), args)?, target) {
+                (Executed::Computed(results), Some(target)) => {
                     target.copy_(read::<&Tensor>(&results, 0)?).map(|()| vec![target.into()])
                 }
-            })?;
-            on_device.or_else(|lack| {
-                host::call(device, values, self.mutated(values), &lack, |device, values| {
-                    self.run(Args { device, values, ..args })
-                })
-            })
+                (executed, _) => Ok(executed.into_results()),
+            }
         })
     }
 
-    /// Natively, or else by the definition.
-    pub(crate) fn execute(&'static self, plan: Plan<'_>, args: Args<'_>) -> Result<Vec<Value>> {
-        let (Plan { specs, device, check, definition }, values) = (plan, args.values);
+    /// Runs a planned call by the first route that applies: the driver's kernel, the definition, or
+    /// the host. Without the `rule` that made the plan, the definition always runs.
+    pub(crate) fn execute(
+        &'static self,
+        plan: Plan<'_>,
+        rule: Option<Rule>,
+        args: Args<'_>,
+    ) -> Result<Executed> {
+        let (Plan { specs, device, check, body }, values) = (plan, args.values);
         let device = device.unwrap_or(args.device);
         if device.is_meta() {
-            return specs.iter().map(|spec| spec.without_data(device, values)).collect();
+            let results = specs.iter().map(|spec| spec.without_data(device, values));
+            return results.collect::<Result<_>>().map(Executed::Computed);
         }
-        if let Some(check) = check.filter(|_| device.settings().checks_indices()) {
-            router::unnoted(check)?;
-        }
+        let mut check = check.filter(|_| device.settings().checks_indices());
+        let mut run_check = || check.take().map_or(Ok(()), router::unnoted);
         let mutates = !matches!(self.definition, Definition::InPlace(_))
             && self.mutated(values).next().is_some();
-        let vacant = |spec: &Spec| {
+        let is_vacant = |spec: &Spec| {
             matches!(spec, Spec::Absent)
                 || matches!(spec, Spec::Tensor { .. }) && spec.has_empty_tensor()
         };
-        if !mutates && !specs.is_empty() && specs.iter().all(vacant) {
-            return specs.iter().map(|spec| spec.allocate(device, true)).collect();
+        if !mutates && !specs.is_empty() && specs.iter().all(is_vacant) {
+            run_check()?;
+            let results = specs.iter().map(|spec| spec.allocate(device, true));
+            return results.collect::<Result<_>>().map(Executed::Computed);
         }
-        let native =
-            (!self.draws(values)).then(|| native::operator(device, self, mutates, values, &specs));
-        let results = match native.transpose()?.flatten() {
-            Some(results) => results,
-            None => definition()?,
+
+        let natively = match native::claim(device, self, values, &specs) {
+            Ok(_) if self.draws(values) => Err(Decline::Operands),
+            Ok(claim) => {
+                run_check()?;
+                or_declined(native::run((device, claim), self, mutates, values, &specs))?
+            }
+            Err(decline) => Err(decline),
         };
+        let on_host =
+            |reach, reason| host::call(self, args, (&specs, reach), &reason).map(Executed::OnHost);
+        let results = match (natively, body) {
+            (Ok(results), _) => results,
+            (Err(reason), Body::Core(reach)) => return on_host(reach, reason),
+            (Err(_), Body::Composite(_))
+                if let Some(rule) = rule.filter(|_| !self.spans_devices)
+                    && let Some(reason) = dry_run::reason_to_leave(rule, args, &specs)? =>
+            {
+                return on_host(Reach::Whole, reason);
+            }
+            (Err(_), Body::Composite(definition) | Body::Stepwise(definition)) => {
+                run_check()?;
+                definition()?
+            }
+        };
+        self.conform(&specs, results, values).map(Executed::Computed)
+    }
+
+    /// Makes the results of a kernel or a definition what the plan promises.
+    fn conform(&self, specs: &[Spec], results: Vec<Value>, values: &[Value]) -> Result<Vec<Value>> {
         assert_eq!(results.len(), specs.len(), "{} returns what its rule plans", self.name());
         let mut conformed: Vec<Value> = Vec::with_capacity(specs.len());
         for (spec, result) in specs.iter().zip(results) {
@@ -210,5 +238,20 @@ impl Operator {
             conformed.push(result);
         }
         Ok(conformed)
+    }
+}
+
+/// How a planned call ended.
+pub(crate) enum Executed {
+    /// With a result for each spec. A derived in-place form has yet to copy its own to `self`.
+    Computed(Vec<Value>),
+    /// The host has done all of it.
+    OnHost(Vec<Value>),
+}
+
+impl Executed {
+    pub(crate) fn into_results(self) -> Vec<Value> {
+        let (Self::Computed(results) | Self::OnHost(results)) = self;
+        results
     }
 }

@@ -1,5 +1,6 @@
 //! The `_foreach_` forms of pointwise operators. Each means the loop over its entries, in order.
 
+use opdock_base::or_declined;
 use smallvec::SmallVec;
 
 use super::pointwise::{Checked, Entry, Role, Term};
@@ -8,8 +9,9 @@ use super::table::Definition;
 use super::{Args, Bound, Operator, Sampler, Spec, Table, batching};
 use crate::error::{ensure, invalid};
 use crate::layout::Dims;
-use crate::router::{self, Route, Schedule, native};
-use crate::{Result, Tensor, Value, vmap};
+use crate::ops::router::{self, Launches, Route, native};
+use crate::ops::vmap;
+use crate::{Result, Tensor, Value};
 
 /// ATen's names for the arguments of an operator's `_foreach_` forms.
 #[derive(Clone, Copy)]
@@ -154,8 +156,8 @@ pub(super) fn call(
     for index in 0..count {
         list.load(index, &mut terms);
         let checked = match terms[0].tensor().filter(|_| list.in_place) {
-            Some(target) => Checked::in_place(entry, target, &terms, calls.last()),
-            None => Checked::out_of_place(entry, &terms, calls.last()).map(|(checked, output)| {
+            Some(target) => Checked::in_place(entry, target, &terms),
+            None => Checked::out_of_place(entry, &terms).map(|(checked, output)| {
                 results.push(Value::Tensor(output));
                 checked
             }),
@@ -208,10 +210,11 @@ impl<'a> List<'a> {
         calls: &[Checked],
         outputs: &[Value],
     ) -> Result<Option<Vec<Value>>> {
-        if args.device.claim(operator.kernel).is_none() {
-            return Ok(None);
-        }
         let dtype = calls[0].signature.result;
+        let Some(claim) = args.device.claim(operator.kernel).filter(|claim| claim.takes(dtype))
+        else {
+            return Ok(None);
+        };
         let outputs = outputs.iter().flat_map(Value::tensors);
         let lists = self.columns.iter().filter(|column| matches!(column, Value::List(_)));
         let alike = lists
@@ -226,7 +229,9 @@ impl<'a> List<'a> {
         }
         let planned = outputs.map(|output| Spec::Tensor { layout: output.layout().clone(), dtype });
         let specs = if self.in_place { Vec::new() } else { vec![Spec::List(planned.collect())] };
-        let results = native::operator(args.device, operator, self.in_place, args.values, &specs)?;
+        let results =
+            native::run((args.device, claim), operator, self.in_place, args.values, &specs);
+        let results = or_declined(results)?.ok();
         let conform = |results: Vec<Value>| {
             specs
                 .iter()
@@ -239,17 +244,19 @@ impl<'a> List<'a> {
 
     pub(super) fn run(&self, calls: &[Checked], outputs: &[Value]) -> Result<()> {
         let entries = || calls.iter().zip(outputs.iter().flat_map(Value::tensors)).enumerate();
-        let (mut terms, mut one_by_one) = (self.terms(), false);
+        let (mut terms, mut one_by_one, caller) = (self.terms(), false, &router::caller());
         for (_, (call, output)) in entries() {
-            let only_kernel = call.is_claimed(self.entry, output)
-                && !router::runs(output.device(), &call.signature.program)?;
+            let executor = output.device().queue().executor();
+            let only_kernel = call.claim(self.entry, output).is_some()
+                && or_declined(executor.check_runs(caller, &call.signature.program))?.is_err();
             one_by_one |= call.irregular || only_kernel;
         }
         if one_by_one {
-            for (_, (call, output)) in entries().filter(|(_, (call, output))| {
-                !call.is_claimed(self.entry, output) && output.numel() > 0
-            }) {
-                router::check_strict(output.device(), &call.signature.program)?;
+            for (_, (call, output)) in entries().filter(|(_, (_, output))| output.numel() > 0) {
+                let (executor, program) = (output.device().flush(), &call.signature.program);
+                if call.claim(self.entry, output).is_none() {
+                    executor.prepare(caller, program)?;
+                }
             }
             router::note(Route::Composite);
             return entries().try_for_each(|(index, (call, output))| {
@@ -257,18 +264,18 @@ impl<'a> List<'a> {
                 call.run(self.entry, &terms, output)
             });
         }
-        let mut schedule = Schedule::new(calls.len());
+        let mut launches = Launches::new(calls.len());
         for (index, (call, output)) in entries() {
             self.load(index, &mut terms);
             let (program, group) =
                 (&call.signature.program, call.group(self.entry, &terms, output));
             if self.in_place {
-                schedule.push(program, group)
+                launches.on(output.device()).push(program, group, call.may_alias)
             } else {
-                schedule.push_independent(program, group)
+                launches.on(output.device()).push_independent(program, group)
             }
         }
-        schedule.run()
+        launches.run()
     }
 }
 

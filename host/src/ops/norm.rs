@@ -10,7 +10,7 @@ use super::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::error::ensure;
 use crate::program::{Compiled, Expr, Graph, Store};
 use crate::promote::{DTypes, promote};
-use crate::router::{self, Group, Schedule};
+use crate::router::{Group, Launches};
 use crate::{Result, Scalar, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
@@ -144,8 +144,6 @@ fn each(
     reduction: Option<Reduction>,
     term: impl Fn(Expr<'_>) -> Expr<'_>,
 ) -> Result<Vec<Tensor>> {
-    // The list may span devices, so each batch goes to the host on its own if it must.
-    router::commit();
     let mut programs: Vec<((DType, DType), Compiled)> = Vec::new();
     let mut entries = Vec::with_capacity(tensors.len());
     for (tensor, &dtype) in tensors.iter().zip(dtypes) {
@@ -167,17 +165,17 @@ fn each(
         };
         entries.push((program, output));
     }
-    let mut schedule = Schedule::new(tensors.len());
+    let mut launches = Launches::new(tensors.len());
     for (&tensor, (program, output)) in tensors.iter().zip(&entries) {
         let Compiled { program, scalars, .. } = &programs[*program].1;
         let group =
             Group::new(tensor.shape(), smallvec![tensor.into(), output.into()], scalars.clone());
-        schedule.push_independent(
+        launches.on(tensor.device()).push_independent(
             program,
             Group { reduced: if reduction.is_some() { u32::MAX } else { 0 }, ..group },
         );
     }
-    schedule.run()?;
+    launches.run()?;
     entries
         .iter()
         .zip(dtypes)

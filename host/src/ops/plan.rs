@@ -2,9 +2,10 @@
 
 use opdock_plugin::DType;
 
-use crate::error::ensure;
+use super::router::host::Reach;
+use crate::error::{ensure, invalid};
 use crate::layout::Layout;
-use crate::runtime::RandomStream;
+use crate::ops::device::RandomStream;
 use crate::value::{FromValues, IntoValues};
 use crate::{Device, MemoryFormat, Result, Tensor, Value};
 
@@ -75,7 +76,16 @@ impl Spec {
         matches!(self, Self::Dynamic { .. })
     }
 
-    /// What it is on the device `meta`.
+    /// The bytes of its new tensors, as far as they are known.
+    pub(crate) fn bytes(&self) -> usize {
+        match self {
+            Self::Tensor { layout, dtype } => layout.numel() as usize * dtype.size(),
+            Self::List(items) => items.iter().map(Self::bytes).fold(0, usize::saturating_add),
+            _ => 0,
+        }
+    }
+
+    /// What it is on a device without data.
     pub(crate) fn without_data(&self, device: &Device, arguments: &[Value]) -> Result<Value> {
         ensure!(
             !self.is_dynamic(),
@@ -147,7 +157,17 @@ impl Spec {
     }
 }
 
-type Deferred<'a, T> = Box<dyn FnOnce() -> Result<T> + 'a>;
+pub(super) type Deferred<'a, T> = Box<dyn FnOnce() -> Result<T> + 'a>;
+
+/// How a call is computed where the driver has no kernel for it.
+pub(crate) enum Body<'a> {
+    /// A definition that runs on the host as a whole, if its parts would not stay on the device.
+    Composite(Deferred<'a, Vec<Value>>),
+    /// A definition whose parts each take their own route.
+    Stepwise(Deferred<'a, Vec<Value>>),
+    /// It is a core kernel, which only the host can stand in for.
+    Core(Reach),
+}
 
 /// The results that a valid call will have, and its definition.
 pub(crate) struct Plan<'a> {
@@ -155,7 +175,7 @@ pub(crate) struct Plan<'a> {
     /// Where the results go, if not where the arguments are.
     pub(super) device: Option<&'a Device>,
     pub(super) check: Option<Deferred<'a, ()>>,
-    pub(super) definition: Deferred<'a, Vec<Value>>,
+    pub(super) body: Body<'a>,
 }
 
 impl<'a> Plan<'a> {
@@ -163,7 +183,9 @@ impl<'a> Plan<'a> {
     /// wider dtype or another layout, or be a view of an argument: the router converts and copies.
     ///
     /// It does not run if a native kernel does, or if the call mutates nothing and no result has
-    /// elements. It must call [`commit`](crate::router::commit) before it writes to an argument.
+    /// elements. It may be given tensors without data, to find its route.
+    ///
+    /// It should write each mutated argument in one step, after all that needs memory.
     pub(crate) fn new<T: IntoValues>(
         specs: impl Into<Vec<Spec>>,
         definition: impl FnOnce() -> Result<T> + 'a,
@@ -172,13 +194,34 @@ impl<'a> Plan<'a> {
             specs: specs.into(),
             device: None,
             check: None,
-            definition: Box::new(|| definition().map(T::into_values)),
+            body: Body::Composite(Box::new(|| definition().map(T::into_values))),
         }
+    }
+
+    /// The call of a core kernel, which has no definition.
+    pub(super) fn core(specs: impl Into<Vec<Spec>>, reach: Reach) -> Self {
+        Self { specs: specs.into(), device: None, check: None, body: Body::Core(reach) }
+    }
+
+    /// Lets each part of the definition take its own route. That suits one that is a single launch,
+    /// whose trip moves only what it reads and writes.
+    pub(crate) fn stepwise(self) -> Self {
+        let Body::Composite(definition) = self.body else { return self };
+        Self { body: Body::Stepwise(definition), ..self }
+    }
+
+    /// Its check and its definition, for a caller that routes them itself.
+    pub(super) fn into_parts(self) -> (Option<Deferred<'a, ()>>, Deferred<'a, Vec<Value>>) {
+        let definition = match self.body {
+            Body::Composite(definition) | Body::Stepwise(definition) => definition,
+            Body::Core(_) => Box::new(|| Err(invalid!("a core kernel has no definition"))),
+        };
+        (self.check, definition)
     }
 
     /// Puts the results on a device that the caller chose.
     pub(super) fn on(self, device: &'a Device) -> Self {
-        Self { device: Some(device), ..self }
+        Self { device: Some(device), ..self.stepwise() }
     }
 
     /// Adds a check of the caller's data, such as its indices. It runs before any kernel, unless the

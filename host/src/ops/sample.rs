@@ -229,12 +229,12 @@ impl Device {
         dtypes: &[DType],
     ) -> Result<Vec<Vec<Option<Route>>>> {
         const DRAWS: u64 = 8;
-        let shadow = self.shadow()?;
+        let stand_in = self.new_stand_in()?;
         let route = |operator: &'static Operator, dtype, seed| {
-            let mut sampler = Sampler::small(&shadow, dtype, seed);
+            let mut sampler = Sampler::small(&stand_in, dtype, seed);
             let call = operator
                 .sample(&mut sampler)
-                .map(|arguments| Route::of(|| operator.call(&shadow, arguments, &[])));
+                .map(|arguments| Route::apart(|| operator.call(&stand_in, arguments, &[])));
             match call {
                 Ok((Ok(_), route)) => Some(route),
                 Ok((Err(Error::Strict { .. }), _)) => Some(Route::Host),

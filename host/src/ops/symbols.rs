@@ -1,5 +1,6 @@
-//! The names and schemas of custom operators, interned for the life of the process so that they can
-//! stand wherever a built-in one does. What implements an operator is its runtime's own.
+//! Interns the schemas of custom operators, since an [`Operator`] and the names in an error are
+//! `'static`. They never change and hold no state: what implements an operator, and whether it is
+//! defined at all, is each runtime's own.
 
 use std::sync::LazyLock;
 
@@ -9,12 +10,12 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::pointwise::{Entry, MAX_SLOTS, Role, Typing};
 use super::schema::{Kind, Schema};
 use super::table::Definition;
-use super::{Bound, Operator, Table, table};
+use super::{Bound, Operator, Table};
 use crate::Result;
 use crate::error::ensure;
 use crate::program::Expr;
 
-/// The most different schemas and kernel names. Defining one again, in any runtime, adds none.
+/// The most different schemas. Defining one again, in any runtime, adds none.
 const MAX_TEXTS: usize = 1 << 16;
 const MAX_TEXT_BYTES: usize = 4096;
 
@@ -23,8 +24,6 @@ type Key = (&'static str, usize, bool);
 
 static TEXTS: LazyLock<Mutex<FxHashSet<&'static str>>> = LazyLock::new(Mutex::default);
 static FORMS: LazyLock<Mutex<FxHashMap<Key, &'static [Operator]>>> = LazyLock::new(Mutex::default);
-/// They are numbered after the table's own, so a device can claim one before it is defined.
-static KERNELS: Mutex<Vec<&'static str>> = Mutex::new(Vec::new());
 
 pub(crate) fn text(text: &str) -> Result<&'static str> {
     let mut texts = TEXTS.lock();
@@ -40,19 +39,6 @@ pub(crate) fn text(text: &str) -> Result<&'static str> {
     let leaked = &*text.to_owned().leak();
     texts.insert(leaked);
     Ok(leaked)
-}
-
-/// The index of the custom kernel with that name.
-pub(crate) fn kernel(name: &'static str) -> usize {
-    let mut kernels = KERNELS.lock();
-    let known = kernels.iter().position(|&known| known == name);
-    let index = known.unwrap_or(kernels.len());
-    kernels.extend(known.is_none().then_some(name));
-    table().kernel_count() + index
-}
-
-pub(super) fn kernel_name(kernel: usize) -> Option<&'static str> {
-    KERNELS.lock().get(kernel.checked_sub(table().kernel_count())?).copied()
 }
 
 fn forms(key: Key, enter: impl FnOnce(&mut Table)) -> &'static [Operator] {

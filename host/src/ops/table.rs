@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::pointwise::Entry;
 use super::sample::Samples;
 use super::schema::Schema;
-use super::{Args, Bound, Rule, batching, symbols};
+use super::{Args, Bound, Rule, batching};
 use crate::{Error, Result, Value};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -26,8 +26,8 @@ pub(crate) fn table() -> &'static Table {
 pub struct Operator {
     pub(crate) schema: Schema,
     pub(super) definition: Definition,
-    /// The table's index of the kernel that runs it natively.
-    pub(crate) kernel: usize,
+    /// The kernel that runs it natively, unless no driver can claim it.
+    pub(crate) kernel: Option<Kernel>,
     pub(super) samples: Option<Samples>,
     pub(super) bound: Bound,
     /// What it means, unless that [follows](Self::meaning) from another operator.
@@ -42,6 +42,14 @@ pub struct Operator {
     pub(super) spans_devices: bool,
     /// It is not in the table, and exists only in the runtimes that have it.
     pub(crate) custom: bool,
+}
+
+/// A name under which a driver can claim operators.
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel {
+    pub(crate) name: &'static str,
+    /// Its index in the table, by which a device finds it quickly. A custom operator's has none.
+    pub(crate) index: Option<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,9 +76,12 @@ impl Operator {
     pub fn named(name: &str) -> Result<&'static Self> {
         let bare = name.strip_prefix("aten::").unwrap_or(name);
         let index = table().by_name.get(bare.strip_suffix(".default").unwrap_or(bare));
-        index
-            .map(|&index| &table().operators[index])
-            .ok_or_else(|| Error::UnknownOperator { name: name.to_owned() })
+        index.map(|&index| &table().operators[index]).ok_or_else(|| Error::unknown_operator(name))
+    }
+
+    /// The built-in operator whose arguments a kernel of that name is given.
+    pub(crate) fn of_kernel(kernel: &str) -> Option<&'static Self> {
+        Self::all().find(|operator| operator.kernel_name() == Some(kernel))
     }
 
     /// Its name, with its overload.
@@ -85,8 +96,9 @@ impl Operator {
     }
 
     /// The name under which a driver claims it, unless it is a view.
+    #[inline]
     pub fn kernel_name(&self) -> Option<&'static str> {
-        table().kernel_names.get(self.kernel).copied().or_else(|| symbols::kernel_name(self.kernel))
+        self.kernel.map(|kernel| kernel.name)
     }
 
     /// How far a driver's kernel for it may be from the reference.
@@ -136,13 +148,15 @@ impl Table {
         table.operators.leak()
     }
 
-    pub(super) fn kernel_count(&self) -> usize {
-        self.kernel_names.len()
+    /// The names of the kernels, by their index.
+    pub(crate) fn kernel_names(&self) -> impl Iterator<Item = &'static str> {
+        self.kernel_names.iter().copied()
     }
 
-    /// The index of the kernel with that name.
-    pub(crate) fn kernel_named(&self, name: &str) -> Option<usize> {
-        self.kernels.get(name).copied()
+    /// The kernel with that name.
+    pub(crate) fn kernel_named(&self, name: &str) -> Option<Kernel> {
+        let (&name, &index) = self.kernels.get_key_value(name)?;
+        Some(Kernel { name, index: Some(index) })
     }
 
     /// Enters an operator that a rule defines, with the inputs that test it and its error bound.
@@ -165,26 +179,26 @@ impl Table {
         view: fn(Args<'_>) -> Result<Value>,
         samples: Samples,
     ) -> Entered<'_> {
-        self.insert(schema(text), Definition::View(view), usize::MAX, Some(samples), Bound::Exact)
+        self.insert(schema(text), Definition::View(view), None, Some(samples), Bound::Exact)
     }
 
-    pub(super) fn add_kernel(&mut self, name: &'static str) -> usize {
+    pub(super) fn add_kernel(&mut self, name: &'static str) -> Option<Kernel> {
         if self.custom {
-            return symbols::kernel(name);
+            return Some(Kernel { name, index: None });
         }
         assert!(
             self.kernels.insert(name, self.kernel_names.len()).is_none(),
             "two kernels are named {name}"
         );
         self.kernel_names.push(name);
-        self.kernel_names.len() - 1
+        self.kernel_named(name)
     }
 
     pub(super) fn insert(
         &mut self,
         schema: Schema,
         definition: Definition,
-        kernel: usize,
+        kernel: Option<Kernel>,
         samples: Option<Samples>,
         bound: Bound,
     ) -> Entered<'_> {
@@ -242,7 +256,7 @@ impl Entered<'_> {
     pub(super) fn without_kernel(mut self) -> Self {
         let name = self.operator().name();
         self.0.kernels.remove(name);
-        self.operator().kernel = usize::MAX;
+        self.operator().kernel = None;
         self
     }
 

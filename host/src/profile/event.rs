@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::fmt;
 use std::time::Duration;
 
+use opdock_base::program::Traced;
 use serde::{Deserialize, Serialize};
 
-use crate::program::Traced;
 use crate::{DType, Route};
 
 /// A "complete" event. Its times are in microseconds.
@@ -47,7 +47,7 @@ pub(crate) enum Kind {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Details {
-    device: String,
+    pub(super) device: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) route: Option<Route>,
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -64,7 +64,7 @@ impl Profile {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let profile = text(path).map_err(|error| error.to_string()).and_then(|text| parse(&text));
-        profile.map_err(|reason| Error::Load { path: path.into(), reason })
+        profile.map_err(|reason| Error::load(path, reason))
     }
 }
 

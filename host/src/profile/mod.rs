@@ -18,14 +18,15 @@
 //!
 //! While it records, the host waits for each launch, so that its time goes to the right operator.
 
+mod activity;
 mod advice;
 mod event;
 mod file;
 mod needs;
 mod recording;
 mod report;
+mod samples;
 mod stack;
-mod step;
 mod switch;
 mod table;
 #[cfg(test)]
@@ -33,10 +34,6 @@ mod tests;
 
 pub use advice::Advice;
 pub(crate) use event::{Event, Kind};
-pub(crate) use needs::{lacking, offers};
+pub(crate) use needs::lacking;
 pub use report::{Fallback, Profile, Row};
-pub(crate) use stack::{Span, call, ran_closure, record, trip};
-#[allow(unused_imports)]
-pub(crate) use stack::{looped, merged};
-pub(crate) use step::{Launch, Step};
-pub(crate) use switch::Profiler;
+pub(crate) use samples::DryRun;

@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Event, Kind, Launch};
-use crate::device::PROGRAMS;
-use crate::explain::Rehearsal;
-use crate::runtime::Settings;
-use crate::{DType, Device, internal, router};
+use opdock_driver::{Claims, PROGRAMS};
+use opdock_exec::observer::Launch;
+use opdock_exec::stays_on_device;
+
+use super::{DryRun, Event, Kind};
+use crate::{DType, Device, Operator};
 
 /// The six kernels that every operator comes down to.
 pub(super) const CORE: [&str; 6] =
@@ -34,20 +35,12 @@ pub(crate) fn lacking<'a>(
     let mut usage = Usage::default();
     for event in events {
         match (&event.program, event.dtype) {
-            (Some(program), _) => usage.add(device, &Launch::Program(program)),
-            (_, Some(dtype)) => usage.add(device, &Launch::Kernel(&event.name, dtype)),
+            (Some(program), _) => usage.add(device.claims(), Launch::Program(program)),
+            (_, Some(dtype)) => usage.add(device.claims(), Launch::Kernel(&event.name, dtype)),
             _ => {}
         }
     }
     usage.core.names().collect()
-}
-
-/// Whether a device has that kernel, or programs, for a dtype.
-pub(crate) fn offers(device: &Device, kernel: &str, dtype: DType) -> bool {
-    match kernel {
-        PROGRAMS => device.program_limits().is_some_and(|limits| limits.takes(dtype)),
-        _ => device.claims().iter().any(|claim| claim.info.name == kernel && claim.takes(dtype)),
-    }
 }
 
 /// What one trip launched on the host that its device could not have.
@@ -60,12 +53,12 @@ pub(super) struct Usage {
 }
 
 impl Usage {
-    pub(super) fn add(&mut self, device: &Device, launch: &Launch<'_>) {
-        let lacking = match *launch {
-            Launch::Program(program) if !router::stays(device, program) => PROGRAMS,
-            Launch::Kernel(name, dtype) if !offers(device, name, dtype) => {
+    pub(super) fn add(&mut self, claims: &Claims, launch: Launch<'_>) {
+        let lacking = match launch {
+            Launch::Program(program) if !stays_on_device(claims, program) => PROGRAMS,
+            Launch::Kernel(name, dtype) if !claims.offers(name, dtype) => {
                 if !CORE.contains(&name) {
-                    let lacks = CoreSet::matching(|core| !offers(device, core, dtype));
+                    let lacks = CoreSet::matching(|core| !claims.offers(core, dtype));
                     self.larger.insert((name.into(), dtype, lacks));
                 }
                 name
@@ -92,10 +85,9 @@ pub(super) struct Definitions(BTreeMap<(String, DType), CoreSet>);
 impl Definitions {
     fn of(&mut self, kernel: String, dtype: DType) -> CoreSet {
         *self.0.entry((kernel, dtype)).or_insert_with_key(|(kernel, _)| {
-            let rehearse =
-                |operator| Rehearsal::on_core(&Settings::default(), operator, dtype).ok();
-            let rehearsals = internal::operator_of(kernel).and_then(rehearse);
-            let events = || rehearsals.iter().flatten().flat_map(|rehearsal| &rehearsal.events);
+            let run = |operator| DryRun::on_core(None, operator, dtype).ok();
+            let runs = Operator::of_kernel(kernel).and_then(run);
+            let events = || runs.iter().flatten().flat_map(|run| &run.events);
             CoreSet::matching(|name| events().any(|it| it.kind == Kind::Launch && it.name == name))
         })
     }

@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -10,8 +12,9 @@ use rustc_hash::FxHashMap;
 
 use super::event::microseconds;
 use super::needs::{Definitions, Usage};
+use super::stack::Open;
 use super::{Event, Fallback, Profile, Row};
-use crate::{Device, Operator, Route};
+use crate::Route;
 
 const MAX_ROWS: usize = 10_000;
 const MAX_EVENTS: usize = 100_000;
@@ -30,9 +33,13 @@ pub(super) struct Recording(Mutex<Tally>);
 
 pub(super) struct Tally {
     began: Instant,
+    /// The file that the environment named, until the profile has been saved there.
+    destination: Option<PathBuf>,
+    /// What each thread has open, the innermost last.
+    pub(super) stacks: FxHashMap<ThreadId, Vec<Open>>,
     /// Each with its caller's place, which comes before it.
     rows: Vec<(Place, Row)>,
-    /// By caller, operator and what was merged: a row for each device.
+    /// By caller, operator and what was fused: a row for each device.
     index: FxHashMap<(Place, &'static str, Vec<&'static str>), Vec<usize>>,
     /// By device, operator and usage. The operators that exist limit them.
     trips: BTreeMap<(String, String, Usage), Fallback>,
@@ -41,9 +48,11 @@ pub(super) struct Tally {
 }
 
 impl Recording {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(destination: Option<PathBuf>) -> Self {
         Self(Mutex::new(Tally {
             began: Instant::now(),
+            destination,
+            stacks: FxHashMap::default(),
             rows: Vec::new(),
             index: FxHashMap::default(),
             trips: BTreeMap::new(),
@@ -60,9 +69,23 @@ impl Recording {
     pub(super) fn finish(&self) -> Profile {
         let mut tally = self.tally();
         let (rows, trips) = (tally.tree(), std::mem::take(&mut tally.trips));
-        let profile = std::mem::take(&mut tally.profile);
+        let (profile, destination) = (std::mem::take(&mut tally.profile), tally.destination.take());
         drop(tally);
-        Profile { rows, fallbacks: fallbacks(trips), ..profile }
+        let profile = Profile { rows, fallbacks: fallbacks(trips), ..profile };
+        if let Some(path) = destination {
+            _ = profile.save(path).inspect_err(|error| log::error!("{error}"));
+            // There is nowhere left to report a closed standard error.
+            _ = io::stderr().write_all(format!("{profile}\n").as_bytes());
+        }
+        profile
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        if self.0.get_mut().destination.is_some() {
+            self.finish();
+        }
     }
 }
 
@@ -116,8 +139,8 @@ impl Tally {
     pub(super) fn count_trip(
         &mut self,
         place: Place,
-        device: &Device,
-        reason: Option<&str>,
+        kernel: Option<&str>,
+        trip: &Event,
         usage: &Usage,
         time: Duration,
     ) {
@@ -126,12 +149,12 @@ impl Tally {
             Place::Row(row) => &self.rows[row].1.operator,
             Place::Dropped(operator) => operator,
         };
-        let key = (device.name().into(), operator.into(), usage.clone());
+        let key = (trip.args.device.clone(), operator.into(), usage.clone());
         let fallback = self.trips.entry(key).or_insert_with(|| Fallback {
-            device: device.name().into(),
+            device: trip.args.device.clone(),
             operator: operator.into(),
-            kernel: device.operator(operator).ok().and_then(Operator::kernel_name).map(Into::into),
-            reason: reason.unwrap_or_default().into(),
+            kernel: kernel.map(Into::into),
+            reason: trip.args.reason.clone().unwrap_or_default(),
             ..Fallback::default()
         });
         fallback.trips += 1;

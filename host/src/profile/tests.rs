@@ -1,7 +1,10 @@
 //! The hooks that only the host itself calls.
 
-use super::{Profile, Row, looped, merged};
-use crate::{DType, Device, Result, Route, Runtime, Tensor, router};
+use opdock_exec::observer::Scope;
+
+use super::{Profile, Row};
+use crate::ops::router::scoped;
+use crate::{DType, Device, Result, Route, Runtime, Tensor};
 
 fn profiled(calls: impl FnOnce(&Device, &Tensor) -> Result<()>) -> Profile {
     let runtime = Runtime::new();
@@ -21,11 +24,17 @@ fn launch_a_kernel(x: &Tensor) -> Result<()> {
     x.device().call("core::sort", &[x.view(&[1, 4])?.into(), false.into()]).map(drop)
 }
 
+fn fused<T>(device: &Device, operators: &[&'static str], launch: impl FnOnce() -> T) -> T {
+    let observer = device.settings().observer.get().unwrap();
+    observer.enter(device.driver(), Scope::Fused(operators));
+    (launch(), observer.leave()).0
+}
+
 #[test]
-fn a_merged_launch_is_not_charged_to_the_call_that_needed_it() {
+fn a_fused_launch_is_not_charged_to_the_call_that_needed_it() {
     let profile = profiled(|device, x| {
-        router::scoped("reader", Some(device), || {
-            merged(device, &["mul.Tensor", "relu"], || launch_a_kernel(x))?;
+        scoped("reader", None, device, || {
+            fused(device, &["mul.Tensor", "relu"], || launch_a_kernel(x))?;
             x.to_bytes().map(drop)
         })
     });
@@ -43,10 +52,9 @@ fn a_merged_launch_is_not_charged_to_the_call_that_needed_it() {
 
 #[test]
 fn a_loop_of_vmap_is_counted_and_shown() {
-    looped();
     let profile = profiled(|device, _| {
-        router::scoped("mapped", Some(device), || {
-            looped();
+        scoped("mapped", None, device, || {
+            device.settings().observer.get().unwrap().note_loop();
             Ok(())
         })
     });
@@ -58,7 +66,7 @@ fn a_loop_of_vmap_is_counted_and_shown() {
 #[test]
 fn a_panic_leaves_no_call_open() {
     let profile = profiled(|device, x| {
-        let panics = || router::scoped::<()>("panics", Some(device), || panic!("on purpose"));
+        let panics = || scoped::<()>("panics", None, device, || panic!("on purpose"));
         assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(panics)).is_err());
         launch_a_kernel(x)
     });
@@ -72,9 +80,9 @@ fn rows_and_events_stop_at_their_limits() {
     let profile = profiled(|device, _| {
         for shape in 0..10_050 {
             let names = Vec::from_iter((0..14).map(|bit| ["neg", "abs"][shape >> bit & 1]));
-            merged(device, &names, || ());
+            fused(device, &names, || ());
         }
-        (0..90_000).for_each(|_| drop(super::call("neg", Some(device))));
+        (0..90_000).for_each(|_| scoped("neg", None, device, || Ok(())).unwrap());
         Ok(())
     });
     assert_eq!((profile.rows.len(), profile.dropped_calls), (10_000, 90_050));

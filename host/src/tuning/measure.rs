@@ -2,9 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use opdock_driver::PROGRAMS;
+use opdock_driver::variants::{CLASSES, class};
+
 use super::Choice;
-use super::choices::{CLASSES, REDUCTIONS, Tunable, class};
-use crate::device::PROGRAMS;
+use super::choices::{REDUCTIONS, Tunable};
 use crate::ops::Sampler;
 use crate::{DType, Device, Operator, Result, Route, Value};
 
@@ -50,10 +52,7 @@ fn workloads(device: &Device, kernel: &str, size_class: usize) -> Result<Vec<Wor
             .into_iter()
             .map(Operator::named)
             .collect::<Result<_>>()?,
-        _ => Operator::all()
-            .filter(|operator| operator.kernel_name() == Some(kernel))
-            .take(1)
-            .collect(),
+        _ => Operator::of_kernel(kernel).into_iter().collect(),
     };
     let dtypes = device
         .kernels()

@@ -10,9 +10,9 @@ mod measure;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use opdock_driver::variants::{CLASSES, class};
+use opdock_plugin::Options;
 use serde::{Deserialize, Serialize};
-
-pub(crate) use choices::Choices;
 
 use crate::error::invalid;
 use crate::{Device, Error, Result};
@@ -54,7 +54,7 @@ struct Identity {
 }
 
 impl Identity {
-    fn of(device: &Device) -> Self {
+    fn of(device: &opdock_driver::Device) -> Self {
         Self {
             driver: device.plugin().name().into(),
             driver_version: device.plugin().version().to_string(),
@@ -65,9 +65,9 @@ impl Identity {
 }
 
 /// Where a device's tuning is kept, if its runtime has a cache folder.
-fn path(device: &Device) -> Option<PathBuf> {
+fn path(device: &opdock_driver::Device, options: &Options) -> Option<PathBuf> {
     let name = format!("{}-{}.json", device.plugin().name(), device.index());
-    Some(device.settings().options.cache_folder.as_ref()?.join("tuning").join(name))
+    Some(options.cache_folder.as_ref()?.join("tuning").join(name))
 }
 
 impl Tuning {
@@ -75,17 +75,19 @@ impl Tuning {
     /// choice as it is made. The device should be otherwise idle.
     pub fn measure(device: &Device, mut progress: impl FnMut(&Choice)) -> Result<Self> {
         let mut choices = Vec::new();
-        for tunable in choices::tunables(device).filter(|tunable| tunable.variants.len() > 1) {
-            for class in 0..choices::CLASSES.len() {
+        for tunable in
+            choices::tunables(device.claims()).filter(|tunable| tunable.variants.len() > 1)
+        {
+            for class in 0..CLASSES.len() {
                 choices.extend(measure::choose(device, &tunable, class)?.inspect(&mut progress));
             }
         }
-        Ok(Self { version: VERSION, device: Identity::of(device), choices })
+        Ok(Self { version: VERSION, device: Identity::of(device.driver()), choices })
     }
 
     /// Keeps it in the cache folder of the device's runtime, and gives the file's path.
     pub fn save(&self, device: &Device) -> Result<PathBuf> {
-        let path = path(device)
+        let path = path(device.driver(), &device.settings().exec.options)
             .ok_or_else(|| invalid!("the runtime has no cache folder to keep a tuning in"))?;
         self.write(&path).map_err(|error| invalid!("cannot write {}: {error}", path.display()))?;
         Ok(path)
@@ -99,9 +101,9 @@ impl Tuning {
     }
 
     /// The tuning that was saved for this device and driver version, if there is one.
-    fn saved(device: &Device) -> Result<Option<Self>> {
-        let Some(path) = path(device) else { return Ok(None) };
-        let unreadable = |reason: String| Error::Load { path: path.clone(), reason };
+    fn saved(device: &opdock_driver::Device, options: &Options) -> Result<Option<Self>> {
+        let Some(path) = path(device, options) else { return Ok(None) };
+        let unreadable = |reason: String| Error::load(&path, reason);
         let text = match std::fs::read_to_string(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             text => text.map_err(|error| unreadable(error.to_string()))?,
@@ -118,18 +120,18 @@ impl Tuning {
     }
 
     /// Applies what was saved. The defaults are always right, so a bad file costs only a warning.
-    pub(crate) fn restore(device: &Device) {
-        let saved =
-            Self::saved(device).inspect_err(|error| log::warn!("{device} stays untuned: {error}"));
+    pub(crate) fn restore(device: &opdock_driver::Device, options: &Options) {
+        let saved = Self::saved(device, options)
+            .inspect_err(|error| log::warn!("{device} stays untuned: {error}"));
         for choice in saved.into_iter().flatten().flat_map(|tuning| tuning.choices) {
             let Some(tunable) =
-                choices::tunables(device).find(|tunable| tunable.name == choice.kernel)
+                choices::tunables(device.claims()).find(|tunable| tunable.name == choice.kernel)
             else {
                 continue;
             };
             if let Some(variant) = tunable.variants.iter().position(|name| *name == choice.variant)
             {
-                tunable.choices.set(choices::class(choice.from_elements), variant);
+                tunable.choices.set(class(choice.from_elements), variant);
             }
         }
     }

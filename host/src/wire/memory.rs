@@ -21,12 +21,9 @@ const MAX_PARTS: i64 = 1 << 20;
 
 /// Makes room for that many more bytes.
 pub(super) fn reserve(bytes: &mut Vec<u8>, more: usize, purpose: &str) -> Result<()> {
-    bytes.try_reserve_exact(more).map_err(|_| Error::OutOfMemory {
-        device: "the host".into(),
-        requested: more,
-        in_use: bytes.len(),
-        message: purpose.into(),
-    })
+    bytes
+        .try_reserve_exact(more)
+        .map_err(|_| Error::out_of_memory("the host", more, purpose.into()))
 }
 
 /// Checks a line's syntax, and that there is memory for all of the call but its elements.

@@ -9,8 +9,8 @@ use serde_json::value::RawValue;
 use super::format::{self, VERSION, View, fold, parsed};
 use super::memory;
 use crate::error::{ensure, invalid};
-use crate::tensor::encode;
 use crate::{DType, Device, Error, MemoryFormat, Operator, Result, Scalar, Tensor, Value};
+use opdock_base::element::encode;
 
 /// The elements stay text until the dtype is known, since its key may come after them.
 type Storage<'a> = format::Storage<&'a RawValue>;

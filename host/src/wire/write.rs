@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::Value as Json;
 
-use crate::tensor::decode;
 use crate::{DType, Error, Result, Route, Scalar, Tensor, Value};
+use opdock_base::element::decode;
 
 /// A reply whose elements are all on the host, so that nothing fails once its line has begun.
 pub(super) struct Reply {
@@ -114,6 +114,9 @@ pub(super) fn element(number: Scalar, dtype: DType) -> Json {
         Scalar::Float(real) if !real.is_finite() => real.to_string().to_lowercase().into(),
         Scalar::Float(real) if dtype == DType::F64 => real.into(),
         // The shortest digits that give this f32 back, and not all those of the f64 that equals it.
-        Scalar::Float(real) => format!("{:e}", real as f32).parse::<f64>().unwrap_or(real).into(),
+        real => {
+            let real = real.to_f64();
+            format!("{:e}", real as f32).parse::<f64>().unwrap_or(real).into()
+        }
     }
 }

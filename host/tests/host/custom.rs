@@ -266,3 +266,32 @@ fn a_plugin_and_an_application_cannot_take_each_others_names() {
     );
     assert!(runtime.device("custom").is_err());
 }
+
+#[test]
+fn an_undeclared_mutation_happens_once_on_every_route() {
+    let runtime = runtime();
+    // `kernels` can add, and takes the host route for the sine.
+    let bump = |x: Tensor| x.add_(1).and_then(|()| x.sin());
+    runtime.define(CustomOp::composite("lab::composite", bump)).unwrap();
+    runtime.define(CustomOp::closure("lab::closure", bump).fake(like)).unwrap();
+    for device in ["cpu", "kernels", "minimal"].map(|name| runtime.device(name).unwrap()) {
+        for name in ["lab::composite", "lab::closure"] {
+            let x = floats(&device, &[1.0, 2.0, 3.0]);
+            call(name, &[x.slice(0, 0, 3, 2).unwrap().into()]).unwrap();
+            assert_eq!(read(&x), [2.0, 2.0, 4.0], "{name} on {device}");
+        }
+    }
+}
+
+#[test]
+fn an_operator_that_has_captured_a_tensor_ends_with_the_last_handle() {
+    let (runtime, witness) = (Runtime::new(), std::sync::Arc::new(()));
+    let device = runtime.device("cpu").unwrap();
+    let captured = (floats(&device, &[2.0]), witness.clone());
+    let scale = move |x: Tensor| x.mul(&Clone::clone(&captured).0);
+    runtime.define(CustomOp::composite("lab::scale", scale)).unwrap();
+    drop(runtime);
+    assert_eq!(read(&call("lab::scale", &[floats(&device, &[3.0]).into()]).unwrap()), [6.0]);
+    drop(device);
+    assert_eq!(std::sync::Arc::strong_count(&witness), 1);
+}

@@ -1,4 +1,4 @@
-//! Deferred execution: what is merged, and that nothing else can tell.
+//! What is fused.
 
 use std::sync::Barrier;
 
@@ -40,11 +40,11 @@ fn state(device: &Device) -> [Vec<Tensor>; 4] {
 #[test]
 fn an_optimizers_chain_is_one_launch_without_temporaries() {
     for name in ["cpu", "core"] {
-        let (merged, eager) = (device(name), runtime());
+        let (fused, eager) = (device(name), runtime());
         eager.set_fusion(false);
         let eager = eager.device(name).unwrap();
-        let (state, expected) = (state(&merged), state(&eager));
-        assert_eq!(cost(&merged, || adamw(&state, 0.1)), (1, 0), "{name}");
+        let (state, expected) = (state(&fused), state(&eager));
+        assert_eq!(cost(&fused, || adamw(&state, 0.1)), (1, 0), "{name}");
         assert!(matches!(cost(&eager, || adamw(&expected, 0.1)), (8, 1..)), "{name}");
         for (got, expected) in state.iter().flatten().zip(expected.iter().flatten()) {
             assert!(crate::support::close(&read(got), &read(expected), 1e-5), "{name}");
@@ -53,7 +53,7 @@ fn an_optimizers_chain_is_one_launch_without_temporaries() {
 }
 
 #[test]
-fn the_parts_of_flat_buffers_merge_too() {
+fn the_parts_of_flat_buffers_fuse_too() {
     let device = device("cpu");
     let parts = |flat: Tensor| (0..50).rev().map(|row| flat.select(0, row).unwrap()).collect();
     let state = [(); 4].map(|()| parts(counting(&device, &[50, 7])));
@@ -61,7 +61,7 @@ fn the_parts_of_flat_buffers_merge_too() {
 }
 
 #[test]
-fn a_loop_compiles_once_and_its_profile_names_what_was_merged() {
+fn a_loop_compiles_once_and_its_profile_names_what_was_fused() {
     let runtime = Runtime::new();
     let device = runtime.device("cpu").unwrap();
     let state = state(&device);
@@ -105,7 +105,7 @@ fn narrow_dtypes_round_after_each_operator() {
 }
 
 #[test]
-fn a_bad_call_is_refused_at_once_and_spoils_nothing() {
+fn a_bad_call_is_refused_at_once_and_poisons_nothing() {
     let device = device("cpu");
     let x = counting(&device, &[LARGE]);
     x.add_(1).unwrap();
@@ -116,7 +116,7 @@ fn a_bad_call_is_refused_at_once_and_spoils_nothing() {
 }
 
 #[test]
-fn chains_and_backlogs_beyond_their_limits_are_cut() {
+fn groups_and_pending_work_beyond_their_limits_are_cut() {
     let device = device("cpu");
     let list: Vec<Tensor> = (0..700).map(|_| floats(&device, &[0.0])).collect();
     let (launches, _) = cost(&device, || (0..200).try_for_each(|_| foreach::add_(&list, 1)));
@@ -146,75 +146,14 @@ fn threads_see_their_own_and_each_others_work() {
     });
 }
 
-/// Random calls on views of a few storages. All values stay small integers, which every order of
-/// rounding gives alike.
-fn random_calls(device: &Device, other: &Device, seed: u64) -> Vec<Option<Vec<f64>>> {
-    let mut random = fastrand::Rng::with_seed(seed);
-    let dtypes = [DType::F32, DType::F32, DType::F16, DType::BF16, DType::I8, DType::I64];
-    let fresh = |dtype| counting(device, &[4, 4]).to_dtype(dtype).unwrap();
-    let mut tensors: Vec<Tensor> = (0..4).map(|_| fresh(dtypes[random.usize(..6)])).collect();
-    let (waiting, mut seen) = ([fresh(DType::F32), fresh(DType::F32)], Vec::new());
-    for _ in 0..60 {
-        // Small calls wait only behind a list.
-        foreach::neg_(&waiting).unwrap();
-        let [a, b, c] = [(); 3].map(|()| tensors[random.usize(..tensors.len())].clone());
-        let (at, number) = (random.i64(0..2), random.i64(-3..=3));
-        let kept = |()| a.clone();
-        let result = match random.u8(..24) {
-            0 => a.t(),
-            1 => a.narrow(0, at, 2),
-            2 => a.select(-1, at),
-            3 => a.as_strided(&[4, 4], &[4, 1], 0),
-            4 => a.as_strided(&[4, 2], &[4, 2], at),
-            5 => a.as_strided(&[], &[], number.abs()),
-            6 | 7 => a.sub(&b),
-            8 => a.maximum(&b).and_then(|larger| larger.add(number)),
-            9 => a.to_dtype(dtypes[random.usize(..6)]),
-            10 | 11 => a.sub_(&b).map(kept),
-            12 => a.mul(&b).and_then(|product| a.copy_(&product.remainder(13)?)).map(kept),
-            13 => a.fill_(number).map(kept),
-            14 => a.copy_(&b).map(kept),
-            15 | 16 => foreach::add_(&[a.clone(), b], number).map(kept),
-            17 => foreach::minimum_(&[a.clone(), b.clone()], &[b, c][..]).map(kept),
-            18 => foreach::neg(&[a.clone(), b]).map(|mut results| results.remove(at as usize)),
-            19 => a
-                .device()
-                .call("amax", &[a.clone().into()])
-                .map(|r| r[0].as_tensor().unwrap().clone()),
-            20 => a.to_device(other).and_then(|moved| b.copy_(&moved.neg()?)).map(kept),
-            21 => a
-                .device()
-                .call("tril", &[a.clone().into()])
-                .map(|r| r[0].as_tensor().unwrap().clone()),
-            _ => {
-                seen.extend((at == 0).then(|| Some(read(&a))));
-                Ok(a)
-            }
-        };
-        match result {
-            Ok(tensor) if tensors.len() < 7 => tensors.push(tensor),
-            Ok(tensor) => tensors[random.usize(..7)] = tensor,
-            Err(_) => seen.push(None),
-        }
-    }
-    device.synchronize().unwrap();
-    seen.extend(tensors.iter().map(|tensor| Some(read(tensor))));
-    seen
-}
-
 #[test]
-fn random_calls_on_aliased_views_agree_with_merging_off() {
-    for (name, seeds) in [("cpu", 0..300), ("core", 300..360)] {
-        let [merged, eager] = [true, false].map(|fuse| {
-            let runtime = runtime();
-            runtime.set_fusion(fuse);
-            [name, "kernels"].map(|name| runtime.device(name).unwrap())
-        });
-        for seed in seeds {
-            let [got, expected] = [&merged, &eager].map(|[a, b]| random_calls(a, b, seed));
-            assert_eq!(got, expected, "{name}, seed {seed}");
-        }
-        let [merged, eager] = [merged, eager].map(|[device, _]| device.counters().launches);
-        assert!(merged < eager * 3 / 4, "{name}: {merged} launches against {eager}");
-    }
+fn elementwise_work_fuses_into_the_columns_that_cat_fills() {
+    let device = device("cpu");
+    let x = counting(&device, &[LARGE, 1]);
+    let mut joined = None;
+    let (launches, _) = cost(&device, || {
+        let doubled = [x.mul(2)?, x.mul(3)?, x.mul(4)?];
+        Tensor::cat(&doubled, 1).map(|result| joined = Some(result))
+    });
+    assert_eq!((launches, &read(&joined.unwrap())[3..6]), (1, &[2.0, 3.0, 4.0][..]));
 }

@@ -3,9 +3,11 @@
 mod calls;
 mod command;
 mod custom;
+mod deferral;
 mod faults;
 mod fitting;
 mod fusion;
+mod layers;
 mod lists;
 mod loading;
 mod memory;

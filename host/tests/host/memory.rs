@@ -1,6 +1,6 @@
 //! Allocation, the pool and transfers.
 
-use opdock::{DType, Error, Runtime, Tensor, f16};
+use opdock::{DType, Error, Runtime, Tensor, Value, f16};
 
 use crate::support::{counting, device, devices, read, refused};
 
@@ -52,4 +52,54 @@ fn a_wide_gap_is_not_transferred() {
     ends.fill_(7).unwrap();
     assert_eq!(read(&ends.add(1).unwrap()), [8.0, 8.0]);
     assert!(minimal.counters().bytes_downloaded < 16);
+}
+
+#[test]
+fn a_steady_loop_over_the_limit_evicts_only_the_oldest_buffers() {
+    let cpu = Runtime::builder().pool_limit(64 << 10).build().device("cpu").unwrap();
+    let bytes = |count| Tensor::empty(&cpu, &[count], DType::U8).unwrap();
+    for round in 0..20 {
+        drop([bytes(1024), bytes(2048), bytes(4096)]);
+        // Each of these has a size of its own, and together they overflow the pool.
+        drop(bytes((8 + round) << 10));
+        assert!(cpu.counters().bytes_pooled >= 7 << 10);
+    }
+    assert!(cpu.counters().allocations <= 3 + 20);
+}
+
+#[test]
+fn the_pool_counts_and_frees_what_the_host_route_keeps() {
+    let minimal = device("minimal");
+    let x = counting(&minimal, &[1 << 16]);
+    x.neg_().unwrap();
+    let counters = minimal.counters();
+    assert_eq!((counters.bytes_in_use, counters.bytes_pooled), (1 << 18, 1 << 18));
+    minimal.empty_pool();
+    assert_eq!(minimal.counters().bytes_pooled, 0);
+}
+
+#[test]
+fn the_host_route_moves_only_the_rows_that_an_index_names() {
+    let minimal = device("minimal");
+    let (table, row) = (counting(&minimal, &[1 << 14, 256]), counting(&minimal, &[1, 256]));
+    let index = || Tensor::from_slice(&minimal, &[9000_i64], &[1]).unwrap();
+    let calls: [(&str, Vec<Value>); 6] = [
+        ("embedding", vec![(&table).into(), index().into()]),
+        ("index_select", vec![(&table).into(), 0.into(), index().into()]),
+        ("index.Tensor", vec![(&table).into(), [index()].into()]),
+        ("gather", vec![(&table).into(), 0.into(), index().expand(&[1, 256]).unwrap().into()]),
+        ("index_add_", vec![(&table).into(), 0.into(), index().into(), (&row).into()]),
+        ("index_put_", vec![(&table).into(), [index()].into(), (&row).into(), true.into()]),
+    ];
+    let moved = || minimal.counters().bytes_downloaded + minimal.counters().bytes_uploaded;
+    for (name, arguments) in calls {
+        let before = moved();
+        let results = minimal.call(name, &arguments).unwrap();
+        assert!(moved() - before < 32 << 10, "{name} moved {} bytes", moved() - before);
+        if !name.ends_with('_') {
+            assert_eq!(read(results[0].as_tensor().unwrap())[1], 9000.0 * 256.0 + 1.0, "{name}");
+        }
+    }
+    let around = read(&table.narrow(0, 8999, 3).unwrap().select(1, 1).unwrap());
+    assert_eq!(around, [8999.0 * 256.0 + 1.0, 9000.0 * 256.0 + 3.0, 9001.0 * 256.0 + 1.0]);
 }

@@ -4,7 +4,7 @@ use std::thread;
 
 use opdock::{DType, Tensor};
 
-use crate::support::{devices, read};
+use crate::support::{device, devices, read};
 
 #[test]
 fn no_update_is_lost() {
@@ -28,4 +28,15 @@ fn no_update_is_lost() {
     for shared in &tensors {
         assert_eq!(read(shared), [0.0, 50.0, 100.0, 150.0].repeat(3), "{}", shared.device());
     }
+}
+
+#[test]
+fn trips_that_update_the_same_elements_take_turns() {
+    let total = Tensor::zeros(&device("minimal"), &[64], DType::F32).unwrap();
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| (0..100).for_each(|_| total.add_(1).unwrap()));
+        }
+    });
+    assert_eq!(read(&total), [400.0; 64]);
 }

@@ -2,7 +2,9 @@
 
 use opdock::custom::{Batched, CustomOp};
 use opdock::program::{Builder, Reduction};
-use opdock::{DType, Error, Result, Runtime, Tensor, Value, vmap, vmap_list};
+use opdock::{
+    DType, Error, Randomness, Result, Runtime, Tensor, Value, vmap, vmap_list, vmap_with,
+};
 
 use crate::custom::{call, like, rastrigin};
 use crate::support::{close, counting, device, devices, floats, read, refused, runtime};
@@ -221,4 +223,48 @@ fn a_batched_implementation_may_return_its_batch_axes_last() -> Result<()> {
     refused(defined(Batched::composite(like).fake(like).out_axes(&[None; 2])), &["2 output axes"]);
     refused(defined(Batched::composite(|| Ok(())).fake(like)), &["the batched implementation is"]);
     Ok(())
+}
+
+#[test]
+fn the_caller_chooses_what_the_examples_draw() -> Result<()> {
+    let runtime = Runtime::new();
+    let noise = |x: Tensor| Tensor::rand(x.device(), x.shape(), x.dtype())?.add(&x);
+    runtime.define(CustomOp::composite("lab::noise", noise))?;
+    let cpu = &runtime.device("cpu")?;
+    let (rows, shared) =
+        (Tensor::zeros(cpu, &[2, 16], DType::F32)?, Tensor::ones(cpu, &[16], DType::F32)?);
+    // Each with whether it is right without a choice, since it draws for each example.
+    let draws: [(&dyn Fn(Tensor) -> Result<Tensor>, bool); 6] = [
+        (&|_| Tensor::randn(cpu, &[16], DType::F32), false),
+        (&|_| Tensor::randperm(cpu, 16), false),
+        (&|_| Ok(shared.dropout(0.5)?.0), false),
+        (&|row| call("rand_like", &[row.into()]), true),
+        (&|row| call("uniform_", &[row.duplicate()?.into()]), true),
+        (&|row| call("lab::noise", &[row.into()]), true),
+    ];
+    for (index, (draw, needs_no_choice)) in draws.into_iter().enumerate() {
+        let are_same = |randomness| {
+            let [drawn] = vmap_with(randomness, [(&rows, 0)], [0], |[row]| Ok([draw(row)?]))?;
+            Ok(read(&drawn)[..16] == read(&drawn)[16..])
+        };
+        assert_eq!(
+            (are_same(Randomness::Same)?, are_same(Randomness::Different)?),
+            (true, false),
+            "{index}"
+        );
+        match are_same(Randomness::default()) {
+            Err(Error::Batched { reason, .. }) => {
+                assert!(!needs_no_choice && reason.contains("vmap_with"))
+            }
+            drawn => assert!(needs_no_choice && !drawn?, "{index}"),
+        }
+    }
+
+    let [nested] = vmap_with(Randomness::Same, [(&rows, 0)], [0], |_| {
+        vmap_with(Randomness::Different, [(&rows, 0)], [0], |_| {
+            Ok([Tensor::rand(cpu, &[], DType::F32)?])
+        })
+    })?;
+    assert!(matches!(read(&nested)[..], [a, b, c, d] if a != b && (a, b) == (c, d)));
+    Tensor::rand(cpu, &[1], DType::F32).map(drop)
 }

@@ -133,7 +133,7 @@ fn sums_products_and_long_joins_are_one_launch() -> Result<()> {
         }];
     for call in calls {
         let before = device.counters().launches;
-        call()?;
+        let _result = call()?;
         assert_eq!(device.counters().launches - before, 1);
     }
     Ok(())

@@ -19,18 +19,18 @@ pub(in crate::ops) fn defined(call: Call<'_>) -> Result<Option<Vec<Value>>> {
         return Ok(None);
     }
     let run = |values: &[Value]| {
-        let plan = rule(Args { values, ..args })?;
-        if let Some(check) = plan.check.filter(|_| args.device.settings().checks_indices()) {
+        let (check, definition) = rule(Args { values, ..args })?.into_parts();
+        if let Some(check) = check.filter(|_| args.device.settings().checks_indices()) {
             router::unnoted(check)?;
         }
-        (plan.definition)()
+        definition()
     };
-    router::scoped(operator.name(), Some(args.device), || {
+    operator.scoped(args.device, || {
         if let Some(results) = unless_batched(run(args.values))? {
             return Ok(Some(results));
         }
         // It may have written a batched argument into a copy of another.
-        let levels = crate::vmap::levels(call.tensors())?;
+        let levels = crate::ops::vmap::levels(call.tensors())?;
         let repeated = map_tensors(args.values, |it| it.reveal_all(&levels)?.hide_all(&levels))?;
         unless_batched(run(&repeated))
     })

@@ -1,28 +1,31 @@
 //! Loop and stack: what vmap means, and what it does where no rule applies.
 
 use crate::error::{ensure, invalid};
+use crate::ops::vmap::{Level, Randomness};
 use crate::ops::{Args, Operator};
 use crate::value::map_tensors;
-use crate::vmap::Level;
-use crate::{Result, Tensor, Value, profile, router};
+use crate::{Result, Tensor, Value, router};
 
-/// Calls the operator for each example of the innermost level.
+/// Calls the operator for each example of one level.
 pub(super) fn call(
     operator: &'static Operator,
     Args { device, values, .. }: Args<'_>,
-    levels: &[Level],
+    level: &Level,
 ) -> Result<Vec<Value>> {
-    let level = levels.last().ok_or_else(|| invalid!("no tensor is batched"))?;
-    operator.mutated(values).try_for_each(|target| target.check_holds(levels))?;
+    let first_stream = *device.settings().random.lock();
     let example = |index| {
+        if level.randomness() == Randomness::Same {
+            *device.settings().random.lock() = first_stream;
+        }
         let arguments = map_tensors(values, |tensor| match tensor.has_level(level) {
             true => tensor.reveal(level)?.select(0, index),
             false => Ok(tensor.clone()),
         });
-        operator.call(device, arguments?, &[])
+        let close = |open: &mut Vec<Level>| open.retain(|other| other != level);
+        router::with_open_levels(close, || operator.call(device, arguments?, &[]))
     };
-    router::scoped(operator.name(), Some(device), || {
-        profile::looped();
+    operator.scoped(device, || {
+        device.settings().observer.get().inspect(|observer| observer.note_loop());
         undone_on_failure(operator, values, || {
             let examples = (0..level.size()).map(example).collect::<Result<Vec<_>>>()?;
             let rows: Vec<&[Value]> = examples.iter().map(Vec::as_slice).collect();

@@ -10,18 +10,20 @@ pub(super) mod leading;
 mod lists;
 mod looped;
 pub(super) mod products;
+mod random;
 #[cfg(test)]
 mod tests;
 
 pub(super) use composite::defined;
 pub(super) use lists::call as foreach;
 pub(crate) use looped::undone_on_failure;
+pub(super) use random::call as draw;
 
 use super::table::Definition;
 use super::{Args, Operator, Plan, Spec};
 use crate::layout::Layout;
-use crate::vmap::{self, Level};
-use crate::{DType, Error, Result, Tensor, Value, custom, router};
+use crate::ops::vmap::{self, Level};
+use crate::{DType, Error, Result, Tensor, Value, custom};
 
 /// A valid call, and the innermost level of its tensors.
 #[derive(Clone, Copy)]
@@ -43,16 +45,20 @@ pub(super) fn call(operator: &'static Operator, args: Args<'_>) -> Result<Vec<Va
         let ruled = match operator.definition {
             Definition::View(_) | Definition::Pointwise(_) => Some(operator.run(args)?),
             Definition::Foreach(_) => unless_batched(operator.run(args))?,
-            Definition::Custom => router::scoped(operator.name(), Some(args.device), || {
-                custom::batched(operator, args, &levels)
-            })?,
+            Definition::Custom => {
+                operator.scoped(args.device, || custom::batched(operator, args, &levels))?
+            }
             Definition::Planned(rule) | Definition::InPlace(rule) => {
                 operator.check_arguments(args)?;
                 operator.mutated(args.values).try_for_each(|target| target.check_holds(&levels))?;
                 by_rule(operator, args, rule(args)?, &levels)?
             }
         };
-        ruled.map_or_else(|| looped::call(operator, args, &levels), Ok)
+        if let Some(results) = ruled {
+            return Ok(results);
+        }
+        operator.mutated(args.values).try_for_each(|target| target.check_holds(&levels))?;
+        looped::call(operator, args, levels.last().expect("some tensor is batched"))
     };
     route().map_err(|error| error.in_operator(operator.name()))
 }

@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::ops::table::Definition;
+use crate::ops::vmap::trial::{Trial, difference};
 use crate::ops::{Bound, Operator, Sampler};
-use crate::vmap::trial::{Trial, difference};
 use crate::{DType, Runtime, Tensor, Value};
 
 /// More seeds can be had with `OPDOCK_TEST_SEEDS`.

@@ -14,7 +14,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, Compiled, Expr, Graph, Store};
 use crate::promote::DTypes;
-use crate::router::{Group, Schedule};
+use crate::router::{Group, Launches};
 use crate::{DType, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
@@ -104,13 +104,15 @@ fn plan_pdist(args: Args<'_>) -> Result<Plan<'_>> {
             Ok([points.narrow(0, next, later)?, points.select(0, next - 1)?, output])
         });
         let operands = operands.collect::<Result<Vec<_>>>()?;
-        let mut schedule = Schedule::new(operands.len());
+        let mut launches = Launches::new(operands.len());
         for [later, row, output] in &operands {
             let operands = smallvec![later.into(), row.into(), output.into()];
             let group = Group::new(later.shape(), operands, scalars.clone());
-            schedule.push_independent(&program, Group { reduced: 0b10, ..group });
+            launches
+                .on(output.device())
+                .push_independent(&program, Group { reduced: 0b10, ..group });
         }
-        schedule.run()?;
+        launches.run()?;
         rooted(totals.view(&[pairs])?, order)
     }))
 }

@@ -11,7 +11,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Graph, Store};
 use crate::promote::promote;
-use crate::router::{Group, Schedule};
+use crate::router::{Group, Launches};
 use crate::{DType, MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
@@ -136,14 +136,16 @@ fn fill_slots(slots: &[(&Tensor, Tensor)]) -> Result<()> {
             copies.push((part.dtype(), graph.finish(&[store])?.program));
         }
     }
-    let mut schedule = Schedule::new(slots.len());
+    let mut launches = Launches::new(slots.len());
     for (dtype, program) in &copies {
         for (part, slot) in slots.iter().filter(|(part, _)| part.dtype() == *dtype) {
             let operands = smallvec![(*part).into(), slot.into()];
-            schedule.push_independent(program, Group::new(slot.shape(), operands, smallvec![]));
+            launches
+                .on(slot.device())
+                .push_independent(program, Group::new(slot.shape(), operands, smallvec![]));
         }
     }
-    schedule.run()
+    launches.run()
 }
 
 fn plan_repeat(args: Args<'_>) -> Result<Plan<'_>> {

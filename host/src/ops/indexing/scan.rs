@@ -10,7 +10,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call, core};
 use crate::program::Builder;
 use crate::promote::DTypes;
-use crate::{Result, Tensor, Value, router};
+use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -98,7 +98,6 @@ fn plan_in_place(args: Args<'_>, scan: fn(&Tensor, i64) -> Result<Tensor>) -> Re
     );
     Ok(Plan::new([Spec::Argument(0)], move || {
         let result = scan(target, dim)?;
-        router::commit();
         target.copy_(&result).map(|()| target.clone())
     }))
 }

@@ -9,7 +9,7 @@ use crate::layout::Overlap;
 use crate::ops::indices::unexpanded;
 use crate::ops::{Plan, Spec, core};
 use crate::program::{Builder, identity};
-use crate::{Result, Tensor, router};
+use crate::{Result, Tensor};
 
 /// A target with this many elements for each update is not worth a working copy of the whole.
 const ELEMENTS_PER_UPDATE: i64 = 16;
@@ -74,9 +74,6 @@ impl Form {
             let (Selection { region, has_gaps, index, shape }, updates) = locate(&target)?;
             let updates = updates.expand(&shape)?.reshape(index.shape())?;
             let (index, updates) = (apart(index, &target)?, apart(updates, &target)?);
-            if self == Self::InPlace {
-                router::commit();
-            }
             let dtype = target.dtype();
             let needs_copy =
                 merge.mean || (merge.reduction.is_some() && core::wide(dtype) != dtype);

@@ -9,12 +9,12 @@ use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Layout, broadcast};
 use crate::ops::batching::leading;
 use crate::ops::core::matmul;
+use crate::ops::device::RandomStream;
 use crate::ops::random::dropout_factor;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
 use crate::promote::DTypes;
-use crate::runtime::RandomStream;
 use crate::value::read;
 use crate::{Result, Tensor, Value};
 

@@ -6,7 +6,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call_on};
 use crate::program::Builder;
 use crate::promote::DTypes;
-use crate::{DType, Result, Tensor, Value, router};
+use crate::{DType, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -54,7 +54,6 @@ fn plan_unscale(args: Args<'_>) -> Result<Plan<'_>> {
         let p = Builder::new(args.device);
         let finite = p.load(&Tensor::stack(&peaks, 0)?.amax(&[], false)?).lt(f64::INFINITY);
         let flag = p.map(finite.select(p.load(&found), 1), DType::F32)?;
-        router::commit();
         let () = call_on!(args.device, "_foreach_mul_.Tensor", grads, factor)?;
         found.copy_(&flag)
     }))
@@ -71,7 +70,6 @@ fn plan_update(args: Args<'_>) -> Result<Plan<'_>> {
         let (old, steps, overflowed) = (p.load(&scale), p.load(&tracker) + 1, p.load(&found).ne(0));
         let (due, grown) = (steps.eq(interval), old * growth);
         let kept = (due & grown.abs().lt(f64::INFINITY)).select(grown, old);
-        router::commit();
         p.store(&[
             (overflowed.select(old * backoff, kept), &scale),
             ((overflowed | due).select(0, steps), &tracker),

@@ -1,5 +1,6 @@
 //! What all fused optimizers share: their lists, loss scaling, and one launch.
 
+use opdock_base::program::{Compiled, Expr, Graph, Store};
 use opdock_plugin::DType;
 use opdock_plugin::program::InputKind;
 use smallvec::SmallVec;
@@ -7,9 +8,8 @@ use smallvec::SmallVec;
 use crate::error::ensure;
 use crate::ops::foreach::{at_entry, list_length, sample_shapes};
 use crate::ops::{Args, Plan, Sampler};
-use crate::program::{Compiled, Expr, Graph, Store};
 use crate::promote::DTypes;
-use crate::router::{self, Group, Schedule};
+use crate::router::{Group, Launches, check_overlaps};
 use crate::value::read;
 use crate::{Result, Scalar, Tensor, Value};
 
@@ -90,28 +90,24 @@ pub(super) fn plan<'a>(
         let program = known.unwrap_or(programs.len() - 1);
         let compiled = &programs[program].1;
         let written = operands.written().map(|list| entry[list]);
-        let tensors = compiled.inputs.iter().map(|&input| entry[input]).chain(written);
-        let mut group = Group::new(
-            entry[0].shape(),
-            tensors.map(Into::into).collect(),
-            SmallVec::from_slice(&compiled.scalars),
-        );
-        group.check_overlaps(&compiled.program).map_err(at_entry(index))?;
-        groups.push((program, group));
+        let read = compiled.inputs.iter().map(|&input| entry[input]);
+        let may_alias = check_overlaps(read.clone(), written.clone()).map_err(at_entry(index))?;
+        let (tensors, scalars) = (read.chain(written), SmallVec::from_slice(&compiled.scalars));
+        let group = Group::new(entry[0].shape(), tensors.map(Into::into).collect(), scalars);
+        groups.push((entry[0].device(), program, group, may_alias));
     }
     Ok(Plan::new([], move || {
-        router::commit();
-        let mut schedule = Schedule::new(length);
-        for (program, group) in groups {
-            schedule.push(&programs[program].1.program, group);
+        let mut launches = Launches::new(length);
+        for (device, program, group, may_alias) in groups {
+            launches.on(device).push(&programs[program].1.program, group, may_alias);
         }
-        schedule.run()
+        launches.run()
     }))
 }
 
 impl<'a> Operands<'a> {
     /// The lists that a step writes. Unscaled gradients are written back, as in ATen.
-    fn written(&self) -> impl Iterator<Item = usize> {
+    fn written(&self) -> impl Iterator<Item = usize> + Clone {
         (0..self.lists.len()).filter(|&list| list != 1 || self.grad_scale.is_some())
     }
 

@@ -1,12 +1,10 @@
 //! One call of a pointwise operator.
 
-use std::rc::Rc;
-use std::slice;
-
+use opdock_base::or_declined;
+use opdock_driver::Claim;
 use smallvec::SmallVec;
 
 use super::{Entry, Role, Signature, batched};
-use crate::device::Outcome;
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Layout, Overlap, broadcast};
 use crate::ops::table::Definition;
@@ -67,12 +65,13 @@ fn entry_of(operator: &Operator) -> &'static Entry {
 /// Computes a new tensor.
 pub(crate) fn apply(operator: &Operator, terms: &[Term<'_>]) -> Result<Tensor> {
     let entry = entry_of(operator);
-    let device = terms.iter().find_map(|term| term.tensor()).map(Tensor::device);
-    router::scoped(operator.name(), device, || {
+    let no_tensor = || invalid!("no operand is a tensor").in_operator(operator.name());
+    let first = terms.iter().find_map(|term| term.tensor()).ok_or_else(no_tensor)?;
+    operator.scoped(first.device(), || {
         if batched::is_batched(terms) {
             return batched::apply(entry, terms, false);
         }
-        let (checked, output) = Checked::out_of_place(entry, terms, None)?;
+        let (checked, output) = Checked::out_of_place(entry, terms)?;
         checked.run(entry, terms, &output).map(|()| output)
     })
 }
@@ -80,11 +79,11 @@ pub(crate) fn apply(operator: &Operator, terms: &[Term<'_>]) -> Result<Tensor> {
 /// Overwrites `target`, which is the first of `terms`.
 pub(crate) fn apply_(operator: &Operator, target: &Tensor, terms: &[Term<'_>]) -> Result<()> {
     let entry = entry_of(operator);
-    router::scoped(operator.name(), Some(target.device()), || {
+    operator.scoped(target.device(), || {
         if batched::is_batched(terms) {
             return batched::apply(entry, terms, true).map(drop);
         }
-        let checked = Checked::in_place(entry, target, terms, None)?;
+        let checked = Checked::in_place(entry, target, terms)?;
         router::guard_writes([target].into_iter(), || checked.run(entry, terms, target))
     })
 }
@@ -110,9 +109,9 @@ pub(in crate::ops) fn call(
 
 /// A valid call.
 pub(in crate::ops) struct Checked {
-    pub(in crate::ops) signature: Rc<Signature>,
-    /// As in [`Group`].
-    pub(super) entangled: bool,
+    pub(in crate::ops) signature: &'static Signature,
+    /// An input with gaps may share elements with the target.
+    pub(in crate::ops) may_alias: bool,
     /// A kernel would round an operand that its program does not.
     pub(super) only_program: bool,
     /// It is more than one group: its source is on another device, or its target overlaps itself.
@@ -125,11 +124,10 @@ impl Checked {
     pub(in crate::ops) fn out_of_place(
         entry: &Entry,
         terms: &[Term<'_>],
-        previous: Option<&Self>,
     ) -> Result<(Self, Tensor)> {
         let tensors = terms.iter().filter_map(|term| term.tensor());
         let first = tensors.clone().next().ok_or_else(|| invalid!("no operand is a tensor"))?;
-        let (checked, grown) = Self::new(entry, terms, first, false, previous)?;
+        let (checked, grown) = Self::new(entry, terms, first, false)?;
         let layout = match entry.roles[0] {
             Role::Template => first.layout().like(MemoryFormat::Preserve)?,
             _ => Layout::following(
@@ -147,9 +145,8 @@ impl Checked {
         entry: &Entry,
         target: &Tensor,
         terms: &[Term<'_>],
-        previous: Option<&Self>,
     ) -> Result<Self> {
-        let (mut checked, _) = Self::new(entry, terms, target, true, previous)?;
+        let (mut checked, _) = Self::new(entry, terms, target, true)?;
         let inputs = terms
             .iter()
             .enumerate()
@@ -166,7 +163,7 @@ impl Checked {
             target.check_writable("self")?;
         }
         for (slot, input) in inputs {
-            checked.entangled |= match entry.roles[slot] {
+            checked.may_alias |= match entry.roles[slot] {
                 Role::Parameter => target.overlap(input) != Overlap::Apart,
                 _ => target.check_apart(input, entry.name(slot))?,
             };
@@ -181,10 +178,8 @@ impl Checked {
         terms: &[Term<'_>],
         first: &Tensor,
         in_place: bool,
-        previous: Option<&Self>,
     ) -> Result<(Self, Option<Dims>)> {
-        let signature =
-            Signature::of(entry, terms, in_place, previous.map(|previous| &previous.signature))?;
+        let signature = Signature::of(entry, terms, in_place)?;
         let (mut grown, mut irregular): (Option<Dims>, _) = (None, false);
         for (slot, (&term, &role)) in terms.iter().zip(&entry.roles).enumerate() {
             match term {
@@ -219,7 +214,7 @@ impl Checked {
             }
         }
         entry.check.map_or(Ok(()), |check| check(terms, signature.dtype))?;
-        Ok((Self { signature, entangled: false, only_program: false, irregular }, grown))
+        Ok((Self { signature, may_alias: false, only_program: false, irregular }, grown))
     }
 
     /// The operands of its program.
@@ -230,10 +225,7 @@ impl Checked {
         terms: &[Term<'a>],
         output: &'a Tensor,
     ) -> Group<'a> {
-        let mut group = Group {
-            entangled: self.entangled,
-            ..Group::new(output.shape(), SmallVec::new(), SmallVec::new())
-        };
+        let mut group = Group::new(output.shape(), SmallVec::new(), SmallVec::new());
         for &slot in &self.signature.inputs {
             if let Term::Tensor(tensor) = terms[slot] {
                 group.operands.push(tensor.into());
@@ -252,13 +244,11 @@ impl Checked {
         group
     }
 
-    /// Whether the device has a kernel for it.
+    /// The device's kernel for it, if there is one.
     #[inline]
-    pub(in crate::ops) fn is_claimed(&self, entry: &Entry, output: &Tensor) -> bool {
-        output
-            .device()
-            .claim(entry.kernel)
-            .is_some_and(|claim| claim.takes(self.signature.dtype) && !self.only_program)
+    pub(in crate::ops) fn claim<'d>(&self, entry: &Entry, output: &'d Tensor) -> Option<&'d Claim> {
+        let claim = output.device().claim(entry.kernel);
+        claim.filter(|claim| claim.takes(self.signature.dtype) && !self.only_program)
     }
 
     #[inline]
@@ -272,17 +262,14 @@ impl Checked {
             return Ok(());
         } else if self.irregular {
             return self.run_irregular(entry, terms, output);
-        } else if self.is_claimed(entry, output)
-            && self.run_native(entry, terms, output)? == Outcome::Done
+        } else if let Some(claim) = self.claim(entry, output)
+            && or_declined(self.run_native(claim, entry, terms, output))?.is_ok()
         {
             router::note(Route::Native);
             return Ok(());
         }
-        router::launch(
-            output.device(),
-            &self.signature.program,
-            slice::from_ref(&self.group(entry, terms, output)),
-        )
+        let group = self.group(entry, terms, output);
+        router::launch(output.device(), &self.signature.program, &group, self.may_alias)
     }
 
     #[cold]
@@ -296,7 +283,7 @@ impl Checked {
             .zip(&moved)
             .map(|(&term, moved)| moved.as_ref().map_or(term, Term::Tensor))
             .collect();
-        let regular = Self { signature: self.signature.clone(), irregular: false, ..*self };
+        let regular = Self { irregular: false, ..*self };
         let layouts = if output.layout().overlaps_itself() {
             output.layout().untangled()?
         } else {

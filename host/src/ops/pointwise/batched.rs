@@ -3,7 +3,8 @@
 
 use super::{Checked, Entry, Term};
 use crate::layout::Overlap;
-use crate::{Result, Tensor, router, vmap};
+use crate::ops::{router, vmap};
+use crate::{Result, Tensor};
 
 /// A valid call, with its batch axes as leading dimensions.
 pub(in crate::ops) struct Revealed {
@@ -17,7 +18,7 @@ pub(in crate::ops) struct Revealed {
 
 #[inline]
 pub(super) fn is_batched(terms: &[Term<'_>]) -> bool {
-    vmap::in_use() && terms.iter().filter_map(|term| term.tensor()).any(Tensor::is_batched)
+    terms.iter().filter_map(|term| term.tensor()).any(Tensor::is_batched)
 }
 
 #[cold]
@@ -37,10 +38,10 @@ impl Revealed {
         let (mut checked, result) = match terms[0].tensor().filter(|_| in_place) {
             Some(target) => {
                 target.check_holds(&levels)?;
-                (Checked::in_place(entry, target, terms, None)?, target.clone())
+                (Checked::in_place(entry, target, terms)?, target.clone())
             }
             None => {
-                let (checked, one) = Checked::out_of_place(entry, terms, None)?;
+                let (checked, one) = Checked::out_of_place(entry, terms)?;
                 let layout = one.layout().clone();
                 (checked, Tensor::allocate_batch(one.device(), layout, one.dtype(), &levels)?)
             }
@@ -57,8 +58,8 @@ impl Revealed {
         if !result.layout().overlaps_itself() || tensors().skip(1).any(Tensor::is_batched) {
             output.check_writable("self")?;
         }
-        let tangled = |input| !matches!(output.overlap(input), Overlap::Apart | Overlap::Same);
-        checked.entangled |= operands.iter().skip(1).flatten().any(tangled);
+        let overlaps = |input| !matches!(output.overlap(input), Overlap::Apart | Overlap::Same);
+        checked.may_alias |= operands.iter().skip(1).flatten().any(overlaps);
         let dtype = checked.signature.dtype;
         checked.only_program = dtype.is_narrow()
             && tensors().any(|it| it.is_batched() && it.rank() == 0 && it.dtype() != dtype);

@@ -3,10 +3,11 @@
 use opdock_plugin::DType;
 
 use super::Term;
+use super::signature::Signatures;
 use crate::error::ensure;
 use crate::ops::schema::{Argument, Kind, Schema};
 use crate::ops::table::{Definition, schema};
-use crate::ops::{Bound, Table, foreach};
+use crate::ops::{Bound, Kernel, Table, foreach};
 use crate::program::Expr;
 use crate::promote::DTypes;
 use crate::{Result, Scalar, Value};
@@ -76,7 +77,8 @@ type Check = fn(&[Term<'_>], DType) -> Result<()>;
 pub(crate) struct Entry {
     pub(in crate::ops) schema: Schema,
     pub(in crate::ops) roles: Vec<Role>,
-    pub(in crate::ops) kernel: usize,
+    pub(in crate::ops) kernel: Option<Kernel>,
+    pub(super) signatures: Signatures,
     pub(super) expression: Box<Expression>,
     pub(super) typing: Typing,
     pub(super) dtypes: DTypes,
@@ -134,7 +136,8 @@ impl Entry {
         }
         Self {
             roles: schema.arguments.iter().map(role).collect(),
-            kernel: 0,
+            kernel: None,
+            signatures: Signatures::default(),
             expression,
             typing,
             dtypes: DTypes::ALL,

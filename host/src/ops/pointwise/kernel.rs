@@ -1,9 +1,12 @@
 //! What a driver's kernel for a pointwise operator is given.
 
+use opdock_base::{Attempt, Decline};
+use opdock_driver::Claim;
+use opdock_exec::{Argument as Plain, PointwiseArgument as Argument, PointwiseCall};
+
 use super::{Checked, Entry, Role, Signature, Term, Typing};
-use crate::device::Outcome;
-use crate::router::native::{self, Argument};
-use crate::{DType, Result, Scalar, Tensor, Value};
+use crate::ops::router::caller;
+use crate::{DType, Scalar, Tensor};
 
 impl Entry {
     /// A number, as a kernel that computes in `dtype` is given it.
@@ -29,21 +32,22 @@ impl Entry {
 impl Checked {
     pub(super) fn run_native(
         &self,
+        claim: &Claim,
         entry: &Entry,
         terms: &[Term<'_>],
         output: &Tensor,
-    ) -> Result<Outcome> {
+    ) -> Attempt {
         let Signature { dtype, result, .. } = *self.signature;
-        let mut arguments = Vec::new();
+        let (mut arguments, device, output) = (Vec::new(), output.device(), output.as_view());
         for (slot, &role) in entry.roles.iter().enumerate() {
             let unrounded = entry.unrounded >> slot & 1 == 1 && dtype.is_float();
             arguments.push(match (role, entry.term(terms, slot)) {
                 (Role::Template, _) => continue,
-                (Role::Parameter, Term::Tensor(_)) => return Ok(Outcome::Declined),
+                (Role::Parameter, Term::Tensor(_)) => return Err(Decline::Operands.into()),
                 (_, Term::Tensor(source)) if entry.transfers => {
-                    return native::copy(source, output);
+                    return device.flush().copy_with_kernel(&caller(), source.as_view(), output);
                 }
-                (Role::Mask, Term::Tensor(mask)) => Argument::Unconverted(mask),
+                (Role::Mask, Term::Tensor(mask)) => Argument::Unconverted(mask.as_view()),
                 // Converting it to a narrow dtype would round what the program does not.
                 (_, Term::Tensor(single))
                     if unrounded
@@ -51,20 +55,21 @@ impl Checked {
                         && dtype.is_narrow()
                         && single.dtype() != dtype =>
                 {
-                    return Ok(Outcome::Declined);
+                    return Err(Decline::Operands.into());
                 }
-                (_, Term::Tensor(tensor)) => Argument::Operand(tensor),
-                (Role::Mask, Term::Number(_)) => return Ok(Outcome::Declined),
+                (_, Term::Tensor(tensor)) => Argument::Operand(tensor.as_view()),
+                (Role::Mask, Term::Number(_)) => return Err(Decline::Operands.into()),
                 (Role::Operand, Term::Number(number)) => {
                     Argument::Immediate(entry.kernel_number(slot, number, dtype))
                 }
                 (_, Term::Number(number)) => {
-                    Argument::Parameter(entry.kernel_number(slot, number, dtype).into())
+                    Argument::Parameter(Plain::Number(entry.kernel_number(slot, number, dtype)))
                 }
-                (_, Term::Text(text)) => Argument::Parameter(text.into()),
-                (_, Term::Absent) => Argument::Parameter(Value::None),
+                (_, Term::Text(text)) => Argument::Parameter(Plain::Text(text)),
+                (_, Term::Absent) => Argument::Parameter(Plain::Absent),
             });
         }
-        native::Call { kernel: entry.kernel, dtype, arguments: &arguments, result }.run(output)
+        let call = PointwiseCall { claim, dtype, arguments: &arguments, result };
+        device.flush().run_pointwise(&caller(), &call, output)
     }
 }

@@ -1,34 +1,32 @@
 //! All that follows from the kinds and dtypes of a call's arguments, worked out once.
 
-use std::cell::RefCell;
-use std::num::NonZeroUsize;
-use std::rc::Rc;
+use std::sync::OnceLock;
 
-use lru::LruCache;
+use opdock_base::program::{Expr, Graph, Store, Traced};
 use opdock_plugin::program::InputKind;
 use opdock_plugin::{DType, Type};
-use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
 use super::entry::{Facts, MAX_SLOTS};
 use super::{Entry, Role, Term, Typing};
 use crate::error::{ensure, invalid};
-use crate::program::{Expr, Graph, Store, Traced};
 use crate::promote::{Priority, can_cast, result_type};
 use crate::{Result, Scalar};
 
-const CACHED: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-
-thread_local! {
-    /// For each thread, so that finding a signature takes no lock.
-    static SIGNATURES: RefCell<LruCache<Key, Rc<Signature>, FxBuildHasher>> =
-        RefCell::new(LruCache::with_hasher(CACHED, FxBuildHasher));
-}
-
-/// The address of the operator's entry, and a byte for being in place and for each argument.
-type Key = (usize, u64);
+/// A byte for being in place, and one for each argument.
+type Key = u64;
 
 const _: () = assert!(MAX_SLOTS < 8, "a key has a byte for each slot");
+
+/// The signatures that one operator has been called with, in lists that only grow, so that finding
+/// one takes no lock. They last as long as the operator, and its dtypes allow only so many.
+#[derive(Default)]
+pub(super) struct Signatures([OnceLock<&'static Listed>; 8]);
+
+struct Listed {
+    signature: Signature,
+    next: OnceLock<&'static Listed>,
+}
 
 pub(in crate::ops) struct Signature {
     key: Key,
@@ -51,28 +49,35 @@ pub(super) struct ScalarSource {
 }
 
 impl Signature {
-    /// The signature of a call, which is `previous` if that is still right.
     #[inline]
     pub(in crate::ops) fn of(
         entry: &Entry,
         terms: &[Term<'_>],
         in_place: bool,
-        previous: Option<&Rc<Self>>,
-    ) -> Result<Rc<Self>> {
-        let mut code = u64::from(in_place);
+    ) -> Result<&'static Self> {
+        let mut key = u64::from(in_place);
         for (slot, term) in terms.iter().enumerate() {
-            code |= u64::from(term_code(entry, slot, *term)?) << (8 * (slot + 1));
+            key |= u64::from(term_code(entry, slot, *term)?) << (8 * (slot + 1));
         }
-        let key = (std::ptr::from_ref(entry).addr(), code);
-        let known = previous.filter(|previous| previous.key == key).cloned();
-        match known.or_else(|| SIGNATURES.with_borrow_mut(|cache| cache.get(&key).cloned())) {
-            Some(signature) => Ok(signature),
-            None => {
-                let signature = Rc::new(Self::trace(entry, terms, in_place, key)?);
-                SIGNATURES.with_borrow_mut(|cache| cache.put(key, signature.clone()));
-                Ok(signature)
+        // The top bits of a product with an odd number depend on all of the key.
+        let mut link =
+            &entry.signatures.0[(key.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 61) as usize];
+        loop {
+            let listed = match link.get() {
+                Some(&listed) => listed,
+                None => Self::list(link, Self::trace(entry, terms, in_place, key)?),
+            };
+            if listed.signature.key == key {
+                return Ok(&listed.signature);
             }
+            link = &listed.next;
         }
+    }
+
+    /// Ends a list with `signature`, unless another thread has just done so with its own.
+    #[cold]
+    fn list(link: &OnceLock<&'static Listed>, signature: Self) -> &'static Listed {
+        link.get_or_init(|| Box::leak(Box::new(Listed { signature, next: OnceLock::new() })))
     }
 
     #[cold]
@@ -150,8 +155,8 @@ impl Signature {
 }
 
 /// How many arguments the caller gave; the rest are defaults. No given one has the code 0.
-fn supplied((_, code): Key) -> usize {
-    (code | 1).ilog2() as usize / 8
+fn supplied(key: Key) -> usize {
+    (key | 1).ilog2() as usize / 8
 }
 
 #[inline]
@@ -169,7 +174,7 @@ fn term_code(entry: &Entry, slot: usize, term: Term<'_>) -> Result<u8> {
             let kind = match number {
                 Scalar::Bool(_) => 0x80,
                 Scalar::Int(_) => 0x90,
-                Scalar::Float(_) => 0xa0,
+                _ => 0xa0,
             };
             kind | constant_index(entry, slot, number).map_or(0, |index| index as u8 + 1)
         }

@@ -8,11 +8,11 @@ use super::grid::counts_to;
 use super::philox::Bits;
 use crate::error::ensure;
 use crate::ops::core::{scan, sort, wide};
+use crate::ops::device::RandomStream;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, call};
 use crate::program::{Builder, Expr};
 use crate::promote::DTypes;
-use crate::runtime::RandomStream;
 use crate::{DType, Result, Tensor, Value};
 
 /// ATen's limit, which leaves each weight 38 bits of a sum in i64.

@@ -4,13 +4,13 @@ use super::distribution::Distribution;
 use super::philox::Bits;
 use crate::layout::{Dims, Layout};
 use crate::ops::batching::leading;
+use crate::ops::device::RandomStream;
 use crate::ops::memory::{plan_like, plan_new};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
-use crate::runtime::RandomStream;
 use crate::value::read;
-use crate::{DType, Result, Tensor, router};
+use crate::{DType, Result, Tensor};
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -171,10 +171,8 @@ fn fill(target: &Tensor, distribution: Distribution, stream: RandomStream) -> Re
 fn plan_overwrite(args: Args<'_>, distribution: Distribution) -> Result<Plan<'_>> {
     let (target,): (&Tensor,) = args.unpack()?;
     target.check_writable("self")?;
-    Ok(Plan::new([Spec::Argument(0)], move || {
-        router::commit();
-        fill(target, distribution, args.stream).map(|()| target.clone())
-    }))
+    let overwrite = move || fill(target, distribution, args.stream).map(|()| target.clone());
+    Ok(Plan::new([Spec::Argument(0)], overwrite).stepwise())
 }
 
 fn plan_integers(args: Args<'_>, from: i64, to: Option<i64>) -> Result<Plan<'_>> {

@@ -7,12 +7,12 @@ use super::fill::sample_target;
 use super::philox::Bits;
 use crate::error::ensure;
 use crate::ops::batching::leading;
+use crate::ops::device::RandomStream;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, Expr};
 use crate::promote::DTypes;
-use crate::runtime::RandomStream;
-use crate::{DType, MemoryFormat, Result, Tensor, Value, router};
+use crate::{DType, MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     let new = "bernoulli(Tensor self, *, Generator? generator=None) -> Tensor";
@@ -71,10 +71,9 @@ fn plan_bernoulli_in_place(args: Args<'_>) -> Result<Plan<'_>> {
     target.check_writable("self")?;
     target.check_apart(p, "p")?;
     let plan = Plan::new([Spec::Argument(0)], move || {
-        router::commit();
         flip_coins(target, p, args.stream).map(|()| target.clone())
     });
-    Ok(plan.checking(|| check_probabilities(p, "p")))
+    Ok(plan.stepwise().checking(|| check_probabilities(p, "p")))
 }
 
 /// What dropout multiplies the element with that row-major index by, and whether it keeps it.

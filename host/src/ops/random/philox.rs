@@ -3,8 +3,8 @@
 
 use opdock_plugin::Type::{I64, U32, U64};
 
+use crate::ops::device::RandomStream;
 use crate::program::{Builder, Expr};
-use crate::runtime::RandomStream;
 
 const ROUNDS: usize = 10;
 const MULTIPLIERS: [i64; 2] = [0xD251_1F53, 0xCD9E_8D57];

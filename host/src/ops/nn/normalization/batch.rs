@@ -9,7 +9,7 @@ use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
 use crate::promote::promote;
-use crate::{Result, Tensor, Value, router};
+use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     // ATen's schema does not admit that this one updates the running statistics.
@@ -153,7 +153,6 @@ fn plan_forward<'a>(
             let unbiased = p.load(&variance.view(&channels)?) * (count / (count - 1.0));
             let blended =
                 |new, running| (new * momentum + p.load(running) * (1.0 - momentum), running);
-            router::commit();
             p.store(&[blended(p.load(&mean), running_mean), blended(unbiased, running_var)])?;
         }
         Ok((output, mean, rstd))

@@ -1,0 +1,145 @@
+//! The kernels and programs that a device's driver declares, and which of them are switched on.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use opdock_base::promote::DTypes;
+use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo, Type};
+use rustc_hash::FxHashMap;
+
+use crate::variants::Choices;
+
+/// The name that stands for a driver's programs among its kernels.
+pub const PROGRAMS: &str = "program";
+
+/// All that one open device computes.
+pub struct Claims {
+    kernels: Vec<Claim>,
+    by_name: FxHashMap<String, usize>,
+    programs: Option<ProgramClaim>,
+    dtypes: DTypes,
+}
+
+/// One named kernel of a driver.
+pub struct Claim {
+    /// The driver's index for it.
+    pub index: usize,
+    /// What the driver declares.
+    pub info: KernelInfo,
+    /// The variants that tuning chose.
+    pub choices: Choices,
+    /// The dtypes that it takes.
+    pub enabled: Enabled,
+}
+
+/// The programs that a device takes.
+pub struct ProgramClaim {
+    /// What the driver declares.
+    pub info: ProgramInfo,
+    /// The types that they compute in.
+    pub types: Vec<Type>,
+    /// The variants that tuning chose: for programs that do not reduce, and for those that do.
+    pub choices: [Choices; 2],
+    /// The dtypes that they load and store.
+    pub enabled: Enabled,
+}
+
+/// The dtypes that are declared, and not switched off.
+pub struct Enabled(AtomicU32);
+
+impl Enabled {
+    #[inline]
+    pub fn dtypes(&self) -> DTypes {
+        DTypes(self.0.load(Ordering::Relaxed))
+    }
+}
+
+impl Claim {
+    /// Whether it is switched on for that dtype.
+    #[inline]
+    pub fn takes(&self, dtype: DType) -> bool {
+        self.enabled.dtypes().contains(dtype)
+    }
+}
+
+impl ProgramClaim {
+    /// Whether they are switched on for that dtype.
+    pub fn takes(&self, dtype: DType) -> bool {
+        self.enabled.dtypes().contains(dtype)
+    }
+}
+
+impl Claims {
+    pub(crate) fn new(
+        device: &DeviceInfo,
+        declared: Vec<KernelInfo>,
+        programs: Option<ProgramInfo>,
+    ) -> Result<Self, String> {
+        let dtypes = DTypes::of(&device.dtypes);
+        let (mut kernels, mut by_name) = (Vec::new(), FxHashMap::default());
+        for (index, info) in declared.into_iter().enumerate() {
+            let KernelInfo { name, alignment, .. } = &info;
+            if !alignment.is_power_of_two() {
+                return Err(format!(
+                    "kernel {name:?} has alignment {alignment}, which is no power of two"
+                ));
+            } else if by_name.insert(name.clone(), index).is_some() {
+                return Err(format!("the driver declares the kernel {name:?} twice"));
+            }
+            let enabled = Enabled((DTypes::of(&info.dtypes).0 & dtypes.0).into());
+            kernels.push(Claim { index, info, enabled, choices: Choices::default() });
+        }
+        let under = |limit: Option<usize>, least| limit.is_some_and(|limit| limit < least);
+        if let Some(info) = &programs
+            && (info.max_rank < 2 || under(info.max_operands, 4) || under(info.max_instructions, 8))
+        {
+            return Err("programs must allow rank 2, 4 operands and 8 instructions".into());
+        }
+        let programs = programs.map(|info| ProgramClaim {
+            info,
+            types: device.compute_types.clone(),
+            choices: Default::default(),
+            enabled: Enabled(dtypes.0.into()),
+        });
+        Ok(Self { kernels, by_name, programs, dtypes })
+    }
+
+    /// The named kernels, by the driver's index.
+    #[inline]
+    pub fn kernels(&self) -> &[Claim] {
+        &self.kernels
+    }
+
+    /// The kernel of that name.
+    pub fn kernel(&self, name: &str) -> Option<&Claim> {
+        self.by_name.get(name).map(|&index| &self.kernels[index])
+    }
+
+    /// Its programs, if it runs any.
+    #[inline]
+    pub fn programs(&self) -> Option<&ProgramClaim> {
+        self.programs.as_ref()
+    }
+
+    /// The dtypes that the device computes on. Any other is only uploaded and downloaded.
+    pub fn dtypes(&self) -> DTypes {
+        self.dtypes
+    }
+
+    /// Whether the kernel of that name, or [`PROGRAMS`], is switched on for a dtype.
+    pub fn offers(&self, name: &str, dtype: DType) -> bool {
+        self.enabled(name).is_some_and(|enabled| enabled.dtypes().contains(dtype))
+    }
+
+    /// Switches a kernel, or [`PROGRAMS`], off for those dtypes, and tells whether there is one.
+    pub fn disable(&self, name: &str, dtypes: DTypes) -> bool {
+        let disable = |enabled: &Enabled| enabled.0.fetch_and(!dtypes.0, Ordering::Relaxed);
+        self.enabled(name).map(disable).is_some()
+    }
+
+    fn enabled(&self, name: &str) -> Option<&Enabled> {
+        match name {
+            PROGRAMS => self.programs().map(|programs| &programs.enabled),
+            _ => self.kernel(name).map(|claim| &claim.enabled),
+        }
+    }
+}

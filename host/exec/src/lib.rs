@@ -1,0 +1,44 @@
+//! The opdock host's execution core: memory, pending work, fusion and launches. It knows programs
+//! and named kernels, but no operator.
+//!
+//! Each module uses only those below it:
+//!
+//! | Module | Does |
+//! | --- | --- |
+//! | `queue` | Takes a device's work, and decides what stays pending. |
+//! | `schedule` | Runs the pending work within a budget of memory, and records what could not run. |
+//! | `fusion` | Plans which pending steps become one program. It launches nothing. |
+//! | `graph` | The pending steps, their dependencies, and which of their results anyone can see. |
+//! | `executor` | Runs a program or a kernel now, by the first route that applies. It cannot defer. |
+//! | `submit` | Makes one call to the driver under the device's lock, with its bookkeeping. |
+//! | `failure` | The record of work that failed or did not run. |
+//! | `storage`, `pool` | Memory. |
+
+#![forbid(unsafe_code)]
+
+mod caller;
+mod counters;
+mod executor;
+mod failure;
+mod fit;
+mod fusion;
+mod graph;
+mod list;
+pub mod observer;
+mod pool;
+mod queue;
+mod schedule;
+mod settings;
+mod storage;
+mod submit;
+
+pub use caller::Caller;
+pub use counters::Counters;
+pub use executor::{
+    Executor, PointwiseArgument, PointwiseCall, Served, Trip, indexed_bytes, stays_on_device,
+};
+pub use list::List;
+pub use queue::Queue;
+pub use settings::Settings;
+pub use storage::{Argument, Group, KernelOperands, Operand, Storage, View};
+pub use submit::SizedOutput;

@@ -1,0 +1,113 @@
+//! Prepares each program once, and launches it.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use lru::LruCache;
+use opdock_base::program::Traced;
+use opdock_base::promote::DTypes;
+use opdock_base::{Attempt, Decline, Result, or_declined};
+use opdock_driver::{Prepared, ProgramClaim};
+use rustc_hash::FxBuildHasher;
+
+use super::Locked;
+use crate::caller::Caller;
+use crate::fit::{self, Stages};
+use crate::observer::{Activity, Launch};
+use crate::storage::Group;
+
+const CACHED_PROGRAMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+/// How a device runs a program.
+#[derive(Clone)]
+pub(crate) enum Runnable {
+    Whole(Arc<Prepared>),
+    Stages(Arc<Stages>),
+}
+
+pub(super) struct Cache {
+    programs: LruCache<Traced, std::result::Result<Runnable, Decline>, FxBuildHasher>,
+    /// The entries hold only while programs are switched on for just these dtypes.
+    dtypes: DTypes,
+}
+
+impl Default for Cache {
+    fn default() -> Self {
+        // This way the cache reserves no memory for entries that it does not have.
+        let mut programs = LruCache::unbounded_with_hasher(FxBuildHasher);
+        programs.resize(CACHED_PROGRAMS);
+        Self { programs, dtypes: DTypes::ALL }
+    }
+}
+
+impl Locked<'_> {
+    /// How this device runs a program. That is worked out, and the program prepared, on first use.
+    #[inline]
+    pub(crate) fn runnable(
+        &mut self,
+        caller: &Caller<'_>,
+        claim: &ProgramClaim,
+        program: &Traced,
+    ) -> Attempt<Runnable> {
+        if self.state.programs.dtypes != claim.enabled.dtypes() {
+            self.state.programs.dtypes = claim.enabled.dtypes();
+            self.forget_programs();
+        }
+        match self.state.programs.programs.get(program) {
+            Some(Ok(runnable)) => Ok(runnable.clone()),
+            Some(Err(decline)) => Err(decline.clone().into()),
+            None => Ok(self.prepare(caller, claim, program)??),
+        }
+    }
+
+    /// Whether the driver has declined to prepare this program.
+    pub(crate) fn has_declined(&self, program: &Traced) -> bool {
+        matches!(self.state.programs.programs.peek(program), Some(Err(_)))
+    }
+
+    #[cold]
+    pub(crate) fn forget_programs(&mut self) {
+        self.state.programs.programs.clear();
+        self.state.stream.release_programs();
+    }
+
+    #[cold]
+    fn prepare(
+        &mut self,
+        caller: &Caller<'_>,
+        claim: &ProgramClaim,
+        program: &Traced,
+    ) -> Result<std::result::Result<Runnable, Decline>> {
+        let runnable = fit::stages(claim, program).and_then(|stages| match stages {
+            Some(stages) => Ok(Runnable::Stages(stages.into())),
+            None => self.timed(Activity::Prepare, |locked| {
+                let prepared = locked.retried(caller, |stream| stream.prepare(program))?;
+                Ok(Runnable::Whole(prepared.into()))
+            }),
+        });
+        let runnable = or_declined(runnable)?;
+        self.state.programs.programs.put(program.clone(), runnable.clone());
+        Ok(runnable)
+    }
+
+    /// Launches a program that is `prepared`: in that variant, or else in the one that tuning chose.
+    #[inline]
+    pub(crate) fn launch(
+        &mut self,
+        caller: &Caller<'_>,
+        (claim, variant): (&ProgramClaim, Option<u32>),
+        (program, prepared): (&Traced, &Prepared),
+        groups: &[Group<'_>],
+    ) -> Attempt {
+        let elements = || groups.iter().map(Group::numel).sum();
+        let tuned = || claim.choices[usize::from(program.reduces())].variant(elements);
+        let launched = (&**program, prepared, variant.unwrap_or_else(tuned));
+        let reads = groups.iter().flat_map(|group| group.reads(program));
+        let writes = groups.iter().flat_map(|group| group.writes(program));
+        self.launched(Launch::Program(program), |locked| {
+            locked.submit(caller, reads, writes, &mut [], |stream, allocator| {
+                stream.launch(launched, groups, claim.info.max_rank, allocator)
+            })
+        })
+    }
+}
