@@ -57,6 +57,12 @@ numbers!(f32, f64 => add, sub, mul, [-0.0, 1.0, Self::INFINITY, Self::NEG_INFINI
 pub(crate) trait Combine: 'static {
     fn identity<T: Number>() -> T;
     fn combine<T: Number>(a: T, b: T) -> T;
+
+    /// What a total starts from: the identity, but 0 in place of -0, as in ATen's sums.
+    #[inline(always)]
+    fn start<T: Number>() -> T {
+        Self::identity::<T>().plus(T::default())
+    }
 }
 
 macro_rules! reductions {

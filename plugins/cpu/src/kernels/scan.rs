@@ -69,7 +69,7 @@ fn scan<T: Scanned, C: Combine>(cpu: &Cpu, source: Grid<T>, output: Grid<T>) {
             // SAFETY: the operands are as the ABI says, and each strip has its own outputs.
             unsafe {
                 if inner == 1 {
-                    line::<T, C>(cut(source), cut(output), C::identity());
+                    line::<T, C>(cut(source), cut(output), C::start());
                 } else {
                     columns::<T, C>(cut(source), cut(output));
                 }
@@ -84,7 +84,7 @@ fn long_line<T: Scanned, C: Combine>(cpu: &Cpu, source: Grid<T>, output: Grid<T>
     // SAFETY: the source is as the ABI says.
     let totals = cpu.pool.map(pieces - 1, |index| unsafe { total::<T, C>(piece(source, index)) });
     cpu.pool.run(pieces, &|index| {
-        let before = totals[..index].iter().copied().fold(C::identity(), C::combine);
+        let before = totals[..index].iter().copied().fold(C::start(), C::combine);
         // SAFETY: the operands are as the ABI says, and each piece has its own outputs.
         unsafe { line::<T, C>(piece(source, index), piece(output, index), before) };
     });
@@ -137,7 +137,7 @@ unsafe fn line<T: Scanned, C: Combine>(source: Grid<T>, output: Grid<T>, mut tot
 /// # Safety
 /// The source's one plane may be read, and the output's written.
 unsafe fn columns<T: Scanned, C: Combine>(source: Grid<T>, output: Grid<T>) {
-    let mut totals = vec![C::identity::<T::Total>(); source.shape[2]];
+    let mut totals = vec![C::start::<T::Total>(); source.shape[2]];
     for n in 0..source.shape[1] {
         for (i, total) in totals.iter_mut().enumerate() {
             // SAFETY: the caller's promise.

@@ -243,6 +243,7 @@ fn finish(machine: &Machine<'_>, group: &Group<'_>, window: &Window<'_>) {
                 (reducer.fold)(total.start, left.rows, left.columns);
                 left.columns = 1;
             }
+            apply(reducer.start, &[total, total], left.rows * left.columns);
             if let Some(narrow) = reducer.narrow {
                 let narrowed = Slot::dense(total.skip(TILE).start, port.transfer.size);
                 apply(narrow, &[narrowed, total], left.rows * left.columns);

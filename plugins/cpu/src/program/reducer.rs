@@ -15,6 +15,8 @@ pub(super) struct Reducer {
     pub(super) copy: Routine,
     pub(super) combine: Routine,
     pub(super) fold: unsafe fn(*mut u8, usize, usize),
+    /// Combines a total with the value that the reduction [starts](Combine::start) from.
+    pub(super) start: Routine,
     pub(super) narrow: Option<Routine>,
     /// The whole program on four tiles of its input, combined into one, if it is that simple.
     pub(super) four_at_once: Option<Routine>,
@@ -47,7 +49,8 @@ impl Reducer {
                 C::combine(c, d)
             ));
             let four_at_once = is_loaded(output.value).then_some(four).or(squares);
-            Ok(Self { size, copy, combine, fold: fold::<L, T, C>, narrow, four_at_once })
+            let start = routine!(L, |total: T| C::combine(C::start(), total));
+            Ok(Self { size, copy, combine, fold: fold::<L, T, C>, start, narrow, four_at_once })
         })
     }
 }
