@@ -177,7 +177,7 @@ impl Operator {
         rule: Option<Rule>,
         args: Args<'_>,
     ) -> Result<Executed> {
-        let (Plan { specs, device, check, body }, values) = (plan, args.values);
+        let (Plan { mut specs, device, check, arrangement, body }, values) = (plan, args.values);
         let device = device.unwrap_or(args.device);
         if device.is_meta() {
             let results = specs.iter().map(|spec| spec.without_data(device, values));
@@ -221,6 +221,10 @@ impl Operator {
                 definition()?
             }
         };
+        if let Some(arrangement) = arrangement {
+            let first: &Tensor = read(&results, 0)?;
+            specs[0] = Spec::Tensor { layout: arrangement(first.shape())?, dtype: first.dtype() };
+        }
         self.conform(&specs, results, values).map(Executed::Computed)
     }
 

@@ -39,7 +39,7 @@ impl<'a> Args<'a> {
 pub(crate) enum Spec {
     /// A new tensor.
     Tensor { layout: Layout, dtype: DType },
-    /// A new, contiguous tensor whose size depends on the data.
+    /// A new tensor whose size depends on the data. It is contiguous unless [`Plan::arranged`].
     Dynamic { dtype: DType, rank: usize },
     /// The mutated argument with that index.
     Argument(usize),
@@ -169,12 +169,16 @@ pub(crate) enum Body<'a> {
     Core(Reach),
 }
 
+/// The dense layout of a result, given its shape.
+type Arrangement<'a> = Box<dyn FnOnce(&[i64]) -> Result<Layout> + 'a>;
+
 /// The results that a valid call will have, and its definition.
 pub(crate) struct Plan<'a> {
     pub(super) specs: Vec<Spec>,
     /// Where the results go, if not where the arguments are.
     pub(super) device: Option<&'a Device>,
     pub(super) check: Option<Deferred<'a, ()>>,
+    pub(super) arrangement: Option<Arrangement<'a>>,
     pub(super) body: Body<'a>,
 }
 
@@ -194,13 +198,20 @@ impl<'a> Plan<'a> {
             specs: specs.into(),
             device: None,
             check: None,
+            arrangement: None,
             body: Body::Composite(Box::new(|| definition().map(T::into_values))),
         }
     }
 
     /// The call of a core kernel, which has no definition.
     pub(super) fn core(specs: impl Into<Vec<Spec>>, reach: Reach) -> Self {
-        Self { specs: specs.into(), device: None, check: None, body: Body::Core(reach) }
+        Self {
+            specs: specs.into(),
+            device: None,
+            check: None,
+            arrangement: None,
+            body: Body::Core(reach),
+        }
     }
 
     /// Lets each part of the definition take its own route. That suits one that is a single launch,
@@ -222,6 +233,11 @@ impl<'a> Plan<'a> {
     /// Puts the results on a device that the caller chose.
     pub(super) fn on(self, device: &'a Device) -> Self {
         Self { device: Some(device), ..self.stepwise() }
+    }
+
+    /// Gives the first result, which is [dynamic](Spec::Dynamic), a layout other than the contiguous.
+    pub(super) fn arranged(self, layout: impl FnOnce(&[i64]) -> Result<Layout> + 'a) -> Self {
+        Self { arrangement: Some(Box::new(layout)), ..self }
     }
 
     /// Adds a check of the caller's data, such as its indices. It runs before any kernel, unless the

@@ -16,6 +16,7 @@ mod opcheck;
 mod pointwise;
 mod profile;
 mod profile_commands;
+mod results;
 mod routes;
 mod support;
 mod threads;

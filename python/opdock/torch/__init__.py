@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from .. import _native
-from . import _autocast, _backend, _custom, _distributed, _memory, _recurrent, _register
+from . import _autocast, _backend, _custom, _distributed, _memory, _recurrent, _register, _strides
 
 __all__ = ["device", "load"]
 
@@ -19,7 +19,7 @@ _BUNDLED = Path(__file__).parents[1] / "plugins"
 with warnings.catch_warnings():
     # The collectives and pinning replace kernels that could not serve the device.
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-    for _part in (_backend, _register, _memory, _recurrent, _autocast, _distributed):
+    for _part in (_backend, _register, _strides, _memory, _recurrent, _autocast, _distributed):
         _part.install()
 _custom.define_new()
 

@@ -185,6 +185,6 @@ def _through_functional(
             found = f"{own.dtype} on {own.device}"
             raise RuntimeError(f"{op}: {found} cannot be written to {out.dtype} on {out.device}")
         if out.shape != own.shape:
-            out.resize_(own.shape)
+            out.resize_(own.shape).as_strided_(own.shape, own.stride())
         out.copy_(own)
     return outs[0] if len(outs) == 1 else tuple(outs)

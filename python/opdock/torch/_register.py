@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 
 from .. import _native, _stats
-from . import _fallback
+from . import _fallback, _strides
 from ._dispatch import (
     Function,
     composite_kernel,
@@ -60,4 +60,5 @@ def install() -> None:
         if has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"):
             # PyTorch has derivatives only for the parts of `linear` and its kin.
             parts = composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
+            parts = _strides.corrected(op, parts)
             register(op, partial(_whole_unless_differentiated, op, parts), "AutogradPrivateUse1")

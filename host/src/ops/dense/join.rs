@@ -70,6 +70,13 @@ fn common_dtype(tensors: &[&Tensor]) -> Result<DType> {
     Ok(tensors.iter().map(|tensor| tensor.dtype()).fold(DType::Bool, promote))
 }
 
+/// The result has its channels last if all the parts do.
+fn joined_layout<'a>(shape: &[i64], parts: impl IntoIterator<Item = &'a Layout>) -> Result<Layout> {
+    let formats = parts.into_iter().map(Layout::suggested_format);
+    let agreed = formats.reduce(|a, b| if a == b { a } else { MemoryFormat::Contiguous });
+    Layout::in_format(shape, agreed.unwrap_or(MemoryFormat::Contiguous))
+}
+
 fn plan_cat(args: Args<'_>) -> Result<Plan<'_>> {
     let (tensors, dim): (Vec<&Tensor>, i64) = args.unpack()?;
     let dtype = common_dtype(&tensors)?;
@@ -91,9 +98,7 @@ fn plan_cat(args: Args<'_>) -> Result<Plan<'_>> {
         );
         shape[along] = shape[along].saturating_add(part.shape()[along]);
     }
-    let format = first.layout().suggested_format();
-    let agreed = tensors.iter().all(|tensor| tensor.layout().suggested_format() == format);
-    let layout = Layout::in_format(&shape, if agreed { format } else { MemoryFormat::Contiguous })?;
+    let layout = joined_layout(&shape, tensors.iter().map(|tensor| tensor.layout()))?;
     Ok(Plan::new([Spec::Tensor { layout: layout.clone(), dtype }], move || {
         let joined = Tensor::allocate(args.device, layout, dtype)?;
         let mut end = 0;
@@ -115,14 +120,30 @@ fn plan_stack(args: Args<'_>) -> Result<Plan<'_>> {
             "entry {index} of tensors ({part:?}) differs in shape from the first ({first:?})"
         );
     }
-    let mut shape = Dims::from_slice(first.shape());
-    shape.insert(axis(dim, first.rank() + 1)?, tensors.len() as i64);
-    Ok(Plan::new([Spec::new(&shape, dtype)?], move || {
-        let joined = Tensor::empty(args.device, &shape, dtype)?;
+    let layout = stacked_layout(&tensors, axis(dim, first.rank() + 1)?)?;
+    Ok(Plan::new([Spec::Tensor { layout: layout.clone(), dtype }], move || {
+        let joined = Tensor::allocate(args.device, layout, dtype)?;
         let slots =
             tensors.into_iter().zip(0..).map(|(part, at)| Ok((part, joined.select(dim, at)?)));
         fill_slots(&slots.collect::<Result<Vec<_>>>()?).map(|()| joined)
     }))
+}
+
+/// ATen joins the parts along their own dimension `along` and splits that. Only a new last
+/// dimension is added to each part first.
+fn stacked_layout(parts: &[&Tensor], along: usize) -> Result<Layout> {
+    let (mut shape, count) = (Dims::from_slice(parts[0].shape()), parts.len() as i64);
+    shape.insert(along, count);
+    if along == parts[0].rank() {
+        let parts = parts.iter().map(|part| part.layout().unsqueeze(-1));
+        return joined_layout(&shape, &parts.collect::<Result<Vec<_>>>()?);
+    }
+    let mut unsplit = Dims::from_slice(parts[0].shape());
+    unsplit[along] = unsplit[along].saturating_mul(count);
+    let joined = joined_layout(&unsplit, parts.iter().map(|part| part.layout()))?;
+    let mut strides = Dims::from_slice(joined.strides());
+    strides.insert(along, strides[along].saturating_mul(shape[along + 1].max(1)));
+    Layout::new(&shape, &strides, 0)
 }
 
 /// Copies each part to its slot of a new tensor, in one launch for each dtype among the parts.

@@ -153,10 +153,7 @@ pub(super) fn plan_border(args: Args<'_>, padded_rank: usize, border: Border) ->
         );
         ensure!(shape[dim] > 0, "padding {pad:?} leaves nothing of self ({tensor:?})");
     }
-    let layout = match batched {
-        true => Layout::in_format(&shape, tensor.layout().suggested_format())?,
-        false => Layout::contiguous(&shape)?,
-    };
+    let layout = Layout::in_format(&shape, tensor.layout().suggested_format())?;
     Ok(Plan::new([Spec::Tensor { layout: layout.clone(), dtype }], move || {
         let moved: Vec<usize> = (rank - padded_rank..rank).collect();
         remap(tensor, layout, &moved, |dim, coordinate| {

@@ -5,6 +5,7 @@ use crate::error::ensure;
 use crate::layout::{Dims, Layout, axes};
 use crate::ops::batching::{along, defined, leading};
 use crate::ops::core::gather;
+use crate::ops::nn::blocks::{Block, INDEX_COST, blocks, is_large_index};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, Expr};
@@ -29,8 +30,8 @@ pub(super) fn define(table: &mut Table) {
         .with_in_place();
 }
 
-/// A new tensor with elements in the dense `layout`, in one gather. Along each of the `moved`
-/// dimensions, `origin` maps a coordinate to the source's; along the others it stays.
+/// A new tensor with elements in the dense `layout`. Along each of the `moved` dimensions,
+/// `origin` maps a coordinate to the source's; along the others it stays.
 pub(super) fn remap(
     source: &Tensor,
     layout: Layout,
@@ -47,21 +48,36 @@ pub(super) fn remap(
     };
     // Only the dimensions from the outermost moved one to the innermost need an index.
     let (source, indexed) = (source.permute(&order)?, &order[first..=last]);
-    let block = Layout::contiguous(&source.shape()[first..=last])?;
+    let plane = Layout::contiguous(&source.shape()[first..=last])?;
     let shape: Dims = indexed.iter().map(|&dim| layout.shape()[dim as usize]).collect();
-    let strides = || indexed.iter().zip(block.strides());
+    let source = source.reshape(&[source.shape()[..first].iter().product(), plane.numel(), -1])?;
+    let (outer, inner) = (source.size(0)?, source.size(2)?);
 
-    let program = Builder::new(source.device());
-    let still: Dims =
-        strides().map(|(dim, &stride)| if is_moved(dim) { 0 } else { stride }).collect();
-    let mut index = program.position(&shape, &still, 0);
-    for (at, (&dim, &stride)) in (0..).zip(strides()).filter(|(_, (dim, _))| is_moved(dim)) {
-        index = index + origin(dim as usize, program.coordinate(&shape, at)) * stride;
+    let read = |block: &Block| {
+        let (program, shape) = (Builder::new(source.device()), block.shape());
+        let strides = || indexed.iter().zip(plane.strides());
+        let still: Dims =
+            strides().map(|(dim, &stride)| if is_moved(dim) { 0 } else { stride }).collect();
+        let start = block.0.iter().zip(&still).map(|(range, stride)| range.start * stride).sum();
+        let mut index = program.position(&shape, &still, start);
+        for (at, (&dim, &stride)) in strides().enumerate().filter(|(_, (dim, _))| is_moved(dim)) {
+            let unit: Dims = (0..shape.len()).map(|other| i64::from(other == at)).collect();
+            let coordinate = program.position(&shape, &unit, block.0[at].start);
+            index = index + origin(dim as usize, coordinate) * stride;
+        }
+        let index = program.map(index, DType::I64)?.view(&[-1, 1])?;
+        gather(&source, &index.expand(&[outer, -1, inner])?)
+    };
+    if !is_large_index(shape.iter().product(), layout.numel(), source.dtype()) {
+        return read(&Block(shape.iter().map(|&extent| 0..extent).collect()))?.with_layout(layout);
     }
-    let index = program.map(index, DType::I64)?.view(&[-1, 1])?;
-
-    let source = source.reshape(&[source.shape()[..first].iter().product(), block.numel(), -1])?;
-    gather(&source, &index.expand(&[source.size(0)?, -1, source.size(2)?])?)?.with_layout(layout)
+    let folded = [&[outer], &shape[..], &[inner]].concat();
+    let result = Tensor::empty(source.device(), &folded, source.dtype())?;
+    for block in blocks(&shape, INDEX_COST + outer * inner) {
+        let part = block.of(&result, 1..)?;
+        part.copy_(&read(&block)?.view(part.shape())?)?;
+    }
+    result.with_layout(layout)
 }
 
 fn plan_flip(args: Args<'_>) -> Result<Plan<'_>> {

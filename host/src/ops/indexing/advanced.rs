@@ -146,22 +146,16 @@ impl<'a> Subscripts<'a> {
         )
     }
 
-    /// ATen orders the result's dimensions as those of `self`, and then as those of the indices.
-    fn result(&self, source: &Tensor) -> Result<Spec> {
-        let (dtype, shape) = (source.dtype(), self.picked_shape(source, &self.common));
-        if self.has_mask() {
-            return Ok(Spec::Dynamic {
-                dtype,
-                rank: shape.len() + usize::from(self.common.is_empty()),
-            });
-        }
-        let strides =
-            strides_around(&source.permute(&self.order)?, self.indexed.clone(), self.common.len());
-        let mut layouts = vec![Layout::new(&shape, &strides, 0)?];
-        for subscript in &self.entries {
+    /// The layout of the picked elements. ATen orders their dimensions as those of `self`, and then
+    /// as those of the indices. A mask stands for vectors, which have no order.
+    fn layout(&self, source: &Tensor, shape: &[i64]) -> Result<Layout> {
+        let count = shape.len() + self.indexed.len() - source.rank();
+        let strides = strides_around(&source.permute(&self.order)?, self.indexed.clone(), count);
+        let mut layouts = vec![Layout::new(shape, &strides, 0)?];
+        for subscript in self.entries.iter().filter(|subscript| !subscript.is_mask()) {
             layouts.push(self.aligned(subscript.tensor)?.layout().clone());
         }
-        Ok(Spec::Tensor { layout: Layout::following(&shape, &layouts)?, dtype })
+        Layout::following(shape, &layouts)
     }
 }
 
@@ -183,8 +177,16 @@ fn check_values(values: &Tensor, picked: &[i64]) -> Result<()> {
 fn plan_index(args: Args<'_>) -> Result<Plan<'_>> {
     let (source, indices): (&Tensor, Vec<Option<&Tensor>>) = args.unpack()?;
     let subscripts = Subscripts::new(source, &indices)?;
-    let checked = subscripts.clone();
-    let plan = Plan::new([subscripts.result(source)?], move || subscripts.select(source)?.read());
+    let (dtype, shape) = (source.dtype(), subscripts.picked_shape(source, &subscripts.common));
+    let (checked, selecting) = (subscripts.clone(), subscripts.clone());
+    let read = move || selecting.select(source)?.read();
+    let plan = if subscripts.has_mask() {
+        let rank = shape.len() + usize::from(subscripts.common.is_empty());
+        Plan::new([Spec::Dynamic { dtype, rank }], read)
+            .arranged(move |shape| subscripts.layout(source, shape))
+    } else {
+        Plan::new([Spec::Tensor { layout: subscripts.layout(source, &shape)?, dtype }], read)
+    };
     Ok(plan.checking(move || checked.check_ranges(source)))
 }
 

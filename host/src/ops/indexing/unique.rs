@@ -6,6 +6,7 @@ use super::draw;
 use super::lines::{along, flat, histogram, resized, single, take};
 use super::masks::{marked_positions, numbered};
 use crate::error::ensure;
+use crate::layout::Layout;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table, core};
 use crate::program::Builder;
@@ -100,8 +101,15 @@ fn plan_consecutive(args: Args<'_>) -> Result<Plan<'_>> {
         !resized(source.shape(), dim, 1).contains(&0),
         "the slices of self ({source:?}) along dim {dim} are empty"
     );
-    wanted
-        .plan(source, source.rank(), &source.shape()[dim..=dim], move || runs(source, dim, wanted))
+    let group = move || runs(source, dim, wanted);
+    let plan = wanted.plan(source, source.rank(), &source.shape()[dim..=dim], group)?;
+    Ok(plan.arranged(move |shape| outermost(shape, dim)))
+}
+
+/// The dense layout in which the slices along `dim` are contiguous, and follow one another.
+fn outermost(shape: &[i64], dim: usize) -> Result<Layout> {
+    let slice = Layout::contiguous(&resized(shape, dim, 1))?;
+    Layout::new(shape, &resized(slice.strides(), dim, slice.numel().max(1)), 0)
 }
 
 /// The runs of equal slices along `dim`.

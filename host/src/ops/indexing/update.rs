@@ -3,7 +3,7 @@
 use opdock_plugin::{DType, Reduction};
 
 use super::lines::repeated;
-use super::selection::Selection;
+use super::selection::{Located, Selection};
 use crate::error::ensure;
 use crate::layout::Overlap;
 use crate::ops::indices::unexpanded;
@@ -71,8 +71,9 @@ impl Form {
                 }
                 _ => original.clone(),
             };
-            let (Selection { region, has_gaps, index, shape }, updates) = locate(&target)?;
-            let updates = updates.expand(&shape)?.reshape(index.shape())?;
+            let (selection, updates) = locate(&target)?;
+            let Located { region, has_gaps, index } = selection.located()?;
+            let updates = updates.expand(&selection.shape)?.reshape(index.shape())?;
             let (index, updates) = (apart(index, &target)?, apart(updates, &target)?);
             let dtype = target.dtype();
             let needs_copy =

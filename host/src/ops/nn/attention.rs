@@ -16,7 +16,7 @@ use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
 use crate::promote::DTypes;
 use crate::value::read;
-use crate::{Result, Tensor, Value};
+use crate::{MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -96,7 +96,12 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
         );
     }
     let shape = [&heads[..], &[queries, value.size(-1)?]].concat();
-    Ok(Plan::new([Spec::new(&shape, dtype)?], move || {
+    let layout =
+        match shape == query.shape() && dropout_p == 0.0 && is_fused(query, key, value, mask) {
+            true => query.layout().like(MemoryFormat::Preserve)?,
+            false => Layout::contiguous(&shape)?,
+        };
+    Ok(Plan::new([Spec::Tensor { layout: layout.clone(), dtype }], move || {
         if keys == 0 {
             return Tensor::zeros(args.device, &shape, dtype);
         }
@@ -121,8 +126,22 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
             causal,
             dropout: (dropout_p > 0.0).then_some((dropout_p, args.stream)),
         };
-        attention.run()?.view(&shape)
+        let output = Tensor::allocate(args.device, layout, dtype)?;
+        attention.run(&in_groups(&output, value.size(-1)?)?).map(|()| output)
     }))
+}
+
+/// Whether ATen's fused kernel takes these operands. Its result is laid out as the queries are.
+fn is_fused(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<&Tensor>) -> bool {
+    let rank = query.rank();
+    let suits = |tensor: &Tensor| {
+        tensor.rank() == rank
+            && tensor.shape()[0] == query.shape()[0]
+            && tensor.strides()[rank - 1] == 1
+    };
+    matches!(rank, 3 | 4)
+        && [query, key, value].into_iter().all(suits)
+        && mask.is_none_or(|mask| mask.rank() == 2 || mask.rank() == rank)
 }
 
 /// Keys or values with that batch shape: broadcast, or with each head repeated.
@@ -139,17 +158,14 @@ fn with_batch(tensor: &Tensor, shape: &[i64]) -> Result<Tensor> {
 }
 
 impl Attention {
-    fn run(&self) -> Result<Tensor> {
+    fn run(&self, output: &Tensor) -> Result<()> {
         let (rows, keys) = (&self.query.shape()[..self.query.rank() - 1], self.key.size(-2)?);
         let (width, sharing) =
             (self.value.size(-1)?, rows[rows.len() - 2..].iter().product::<i64>());
-        let output =
-            Tensor::empty(self.query.device(), &[rows, &[width]].concat(), self.query.dtype())?;
         // Keys and values are copied if they are narrow or strided, which counts with few queries.
         let features = self.query.size(-1)? + width;
         let cost = (keys.saturating_mul(features) / sharing).saturating_add(keys + features);
-        blocks(rows, cost).try_for_each(|block| self.attend(&block, &block.of(&output, 0..)?))?;
-        Ok(output)
+        blocks(rows, cost).try_for_each(|block| self.attend(&block, &block.of(output, 0..)?))
     }
 
     fn attend(&self, block: &Block, output: &Tensor) -> Result<()> {

@@ -2,17 +2,18 @@
 
 use std::ops::Range;
 
-use crate::{Result, Tensor};
+use crate::layout::Dims;
+use crate::{DType, Result, Tensor};
 
 /// About the most elements in one block's temporaries. It keeps a GPU busy for much longer than a
 /// launch takes, and stays in a CPU's last cache.
 const SCRATCH: i64 = 1 << 22;
 
 /// A range along each of several dimensions.
-pub(super) struct Block(pub(super) Vec<Range<i64>>);
+pub(in crate::ops) struct Block(pub(in crate::ops) Vec<Range<i64>>);
 
 /// Blocks that cover `shape` in row-major order, where a position needs `cost` elements of scratch.
-pub(super) fn blocks(shape: &[i64], cost: i64) -> impl Iterator<Item = Block> + use<> {
+pub(in crate::ops) fn blocks(shape: &[i64], cost: i64) -> impl Iterator<Item = Block> + use<> {
     let shape = shape.to_vec();
     let mut room = (SCRATCH / cost.max(1)).max(1);
     let mut cuts = vec![(0, 0); shape.len()];
@@ -32,14 +33,28 @@ pub(super) fn blocks(shape: &[i64], cost: i64) -> impl Iterator<Item = Block> + 
     })
 }
 
+/// The cost of a position in the [`blocks`] of a gather: an index is as large as 8 narrow elements.
+pub(in crate::ops) const INDEX_COST: i64 = 8;
+
+/// Whether an index of `count` elements is too large to make at once, for a result of that size.
+pub(in crate::ops) fn is_large_index(count: i64, elements: i64, dtype: DType) -> bool {
+    let (bytes, result_bytes) =
+        (count.saturating_mul(8), elements.saturating_mul(dtype.size() as i64));
+    count > SCRATCH / INDEX_COST && bytes > result_bytes / 4
+}
+
 /// The quotient rounded up, of a number that is not negative and a positive one.
 pub(super) fn divide_up(dividend: i64, divisor: i64) -> i64 {
     dividend.unsigned_abs().div_ceil(divisor.unsigned_abs()) as i64
 }
 
 impl Block {
+    pub(in crate::ops) fn shape(&self) -> Dims {
+        self.0.iter().map(|range| range.end - range.start).collect()
+    }
+
     /// The part of `tensor` that it covers, with its ranges along `dims`, as far as those go.
-    pub(super) fn of(
+    pub(in crate::ops) fn of(
         &self,
         tensor: &Tensor,
         dims: impl IntoIterator<Item = i64>,

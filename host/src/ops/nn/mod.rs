@@ -1,7 +1,7 @@
 //! The layers and losses of neural networks, with their backward passes.
 
 mod attention;
-mod blocks;
+pub(super) mod blocks;
 mod col2im;
 mod convolution;
 mod dropout;
@@ -25,7 +25,7 @@ use super::{Spec, Table};
 use crate::error::ensure;
 use crate::layout::{Dims, Layout, broadcast};
 use crate::promote::{Priority, result_type};
-use crate::{Result, Tensor};
+use crate::{MemoryFormat, Result, Tensor};
 
 pub(super) fn define(table: &mut Table) {
     softmax::define(table);
@@ -71,6 +71,20 @@ fn check_count(tensor: &Tensor, name: &str, shape: &[i64], dtype: DType) -> Resu
 /// A result in the dtype of `input`, with its channels last if that has them so.
 fn image_spec(input: &Tensor, shape: &[i64]) -> Result<Spec> {
     Spec::in_format(shape, input.dtype(), input.layout().suggested_format())
+}
+
+/// Whether a layout is dense in `format`, and not contiguous as well. Unlike the suggested format,
+/// this ignores the strides of dimensions with one element.
+fn is_packed_as(layout: &Layout, format: MemoryFormat) -> bool {
+    let Ok(packed) = Layout::in_format(layout.shape(), format) else { return false };
+    let mut dims = layout.shape().iter().zip(layout.strides().iter().zip(packed.strides()));
+    !layout.is_contiguous() && dims.all(|(&extent, (own, wanted))| extent == 1 || own == wanted)
+}
+
+/// A result that has `format` once it is unsqueezed at `dim`, which is how ATen computes it.
+fn squeezed_spec(shape: &[i64], dtype: DType, dim: usize, format: MemoryFormat) -> Result<Spec> {
+    let layout = Layout::in_format(&[&shape[..dim], &[1], &shape[dim..]].concat(), format)?;
+    Ok(Spec::Tensor { layout: layout.squeeze(&[dim as i64])?, dtype })
 }
 
 /// The layout and dtype of an elementwise result.

@@ -6,7 +6,7 @@ use opdock_plugin::DType;
 
 use super::Typing::{Float, LikeSelf, Promoted};
 use super::entry::End::{High, Low};
-use super::entry::Facts;
+use super::entry::{Facts, Order};
 use super::{Entry, Term};
 use crate::error::ensure;
 use crate::ops::Table;
@@ -25,6 +25,7 @@ pub(super) fn define(table: &mut Table) {
             .means("Computes max(x, 0) for each element x."),
         Entry::new("threshold_backward(Tensor grad_output, Tensor self, Scalar threshold) -> Tensor", Promoted, |[grad, x, threshold], _| x.le(threshold).select(0, grad))
             .on(DTypes::NUMBERS)
+            .ordered(Order::Reversed)
             .means(
                 "Gives zero where self is at most threshold, and else grad_output. It is the \
                  backward pass of relu.",
@@ -38,6 +39,7 @@ pub(super) fn define(table: &mut Table) {
             |[grad, x, slope, _], _| x.gt(0).select(grad, grad * slope),
         )
         .on(FLOATS)
+        .ordered(Order::Reversed)
         .checking(check_invertible),
         Entry::new("hardtanh(Tensor self, Scalar min_val=-1, Scalar max_val=1) -> Tensor", LikeSelf, |[x, min, max], _| x.max(min).min(max))
             .on(DTypes::NUMBERS)
@@ -49,6 +51,13 @@ pub(super) fn define(table: &mut Table) {
             |[grad, x, min, max], _| (x.le(min) | x.ge(max)).select(0, grad),
         )
         .on(FLOATS),
+        Entry::new(
+            "hardswish_backward(Tensor grad_output, Tensor self) -> Tensor",
+            Promoted,
+            |[grad, x], _| x.le(-3).select(0, x.lt(3).select(grad * (x / 3 + 0.5), grad)),
+        )
+        .on(FLOATS)
+        .means("Gives the gradient of x * clamp(x / 6 + 0.5, 0, 1) for each element x of self."),
         Entry::new(
             "elu(Tensor self, Scalar alpha=1, Scalar scale=1, Scalar input_scale=1) -> Tensor",
             Promoted,

@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Entry, Role, Signature, batched};
 use crate::error::{ensure, invalid};
-use crate::layout::{Dims, Layout, Overlap, broadcast};
+use crate::layout::{Dims, Overlap, broadcast};
 use crate::ops::table::Definition;
 use crate::ops::{Args, Operator};
 use crate::router::{self, Group, Route};
@@ -125,15 +125,12 @@ impl Checked {
         entry: &Entry,
         terms: &[Term<'_>],
     ) -> Result<(Self, Tensor)> {
-        let tensors = terms.iter().filter_map(|term| term.tensor());
-        let first = tensors.clone().next().ok_or_else(|| invalid!("no operand is a tensor"))?;
+        let first = terms.iter().find_map(|term| term.tensor());
+        let first = first.ok_or_else(|| invalid!("no operand is a tensor"))?;
         let (checked, grown) = Self::new(entry, terms, first, false)?;
         let layout = match entry.roles[0] {
             Role::Template => first.layout().like(MemoryFormat::Preserve)?,
-            _ => Layout::following(
-                grown.as_deref().unwrap_or(first.shape()),
-                tensors.map(Tensor::layout),
-            )?,
+            _ => entry.result_layout(grown.as_deref().unwrap_or(first.shape()), terms)?,
         };
         let output = Tensor::for_result(first.device(), layout, checked.signature.result)?;
         Ok((checked, output))

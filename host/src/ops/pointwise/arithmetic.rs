@@ -3,7 +3,7 @@
 use opdock_plugin::DType;
 
 use super::Typing::{Float, FloatWithoutMode, Promoted};
-use super::entry::Facts;
+use super::entry::{Facts, Order};
 use super::{Entry, Term};
 use crate::error::ensure;
 use crate::ops::Table;
@@ -38,6 +38,7 @@ pub(super) fn define(table: &mut Table) {
             |[a, b, alpha], _| b - alpha * a,
         )
         .with_numbers("rsub.Scalar", &["other"])
+        .ordered(Order::Reversed)
         .checking(check_subtraction)
         .means("Computes other - alpha * self for each element."),
         Entry::binary("mul.Tensor", Promoted, |[a, b], _| a * b)
@@ -112,6 +113,7 @@ pub(super) fn define(table: &mut Table) {
         .in_place_named("pow_.Scalar")
         .with_numbers("pow.Scalar", &["self"])
         .specialized("exponent", &[1.0, 2.0, 3.0, 0.5, -0.5, -1.0, -2.0])
+        .ordered(Order::ContiguousAfterNumber)
         .checking(check_power)
         .foreach(Naming {
             number: "exponent",
@@ -175,7 +177,9 @@ fn floor_divide<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
     let near_integer = (a - truncated) / b - correction;
     let floored = near_integer.floor();
     let nearest = (near_integer - floored).gt(0.5).select(floored + 1, floored);
-    b.eq(0).select(a / b, nearest)
+    // A zero has the sign of the quotient.
+    let quotient = a / b;
+    b.eq(0).select(quotient, near_integer.eq(0).select(quotient * 0.0, nearest))
 }
 
 /// Starts from the nearer end, so that a weight of 1 gives `end` exactly.

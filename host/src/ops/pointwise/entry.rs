@@ -5,12 +5,13 @@ use opdock_plugin::DType;
 use super::Term;
 use super::signature::Signatures;
 use crate::error::ensure;
+use crate::layout::Layout;
 use crate::ops::schema::{Argument, Kind, Schema};
 use crate::ops::table::{Definition, schema};
 use crate::ops::{Bound, Kernel, Table, foreach};
 use crate::program::Expr;
 use crate::promote::DTypes;
-use crate::{Result, Scalar, Value};
+use crate::{Result, Scalar, Tensor, Value};
 
 /// The most arguments of a pointwise operator.
 pub(in crate::ops) const MAX_SLOTS: usize = 7;
@@ -44,6 +45,19 @@ pub(in crate::ops) enum Role {
     Mode,
     /// A flag that chooses the expression.
     Flag,
+}
+
+/// Where the order of a new result's dimensions in memory comes from. Each operator has ATen's.
+#[derive(Clone, Copy)]
+pub(super) enum Order {
+    /// From its tensors, of which an earlier one takes precedence.
+    Operands,
+    /// From its tensors, of which a later one takes precedence.
+    Reversed,
+    /// It is row-major.
+    Contiguous,
+    /// `Contiguous` if the first argument is a number, else `Operands`.
+    ContiguousAfterNumber,
 }
 
 /// One end of a dtype's range.
@@ -81,6 +95,7 @@ pub(crate) struct Entry {
     pub(super) signatures: Signatures,
     pub(super) expression: Box<Expression>,
     pub(super) typing: Typing,
+    order: Order,
     pub(super) dtypes: DTypes,
     pub(super) modes: &'static [&'static str],
     /// For each argument, the numbers that become constants of the program.
@@ -140,6 +155,7 @@ impl Entry {
             signatures: Signatures::default(),
             expression,
             typing,
+            order: Order::Operands,
             dtypes: DTypes::ALL,
             modes: &[],
             constants,
@@ -191,6 +207,24 @@ impl Entry {
     /// The operands must meet in one of these dtypes.
     pub(in crate::ops) fn on(self, dtypes: DTypes) -> Self {
         Self { dtypes, ..self }
+    }
+
+    pub(super) fn ordered(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    /// The layout of a new result of that shape.
+    #[inline]
+    pub(super) fn result_layout(&self, shape: &[i64], terms: &[Term<'_>]) -> Result<Layout> {
+        let layouts = terms.iter().filter_map(|term| term.tensor()).map(Tensor::layout);
+        match self.order {
+            Order::Contiguous => Layout::contiguous(shape),
+            Order::ContiguousAfterNumber if terms[0].tensor().is_none() => {
+                Layout::contiguous(shape)
+            }
+            Order::Reversed => Layout::following(shape, layouts.rev()),
+            Order::Operands | Order::ContiguousAfterNumber => Layout::following(shape, layouts),
+        }
     }
 
     pub(in crate::ops) fn modes(self, modes: &'static [&'static str]) -> Self {

@@ -4,7 +4,7 @@ use opdock_plugin::{DType, Type};
 
 use super::Typing::{LikeSelf, Predicate, Promoted};
 use super::entry::End::{High, Low};
-use super::entry::Facts;
+use super::entry::{Facts, Order};
 use super::{Entry, Term};
 use crate::Result;
 use crate::error::ensure;
@@ -109,6 +109,7 @@ pub(super) fn define(table: &mut Table) {
             |[x, mask, value], _| mask.select(value, x),
         )
         .with_tensor("masked_fill.Tensor", "value")
+        .ordered(Order::Contiguous)
         .means("Replaces the elements of self by value where mask is true."),
     ];
     entries.into_iter().for_each(|entry| entry.enter(table));

@@ -7,7 +7,7 @@ use opdock_plugin::Reduction;
 
 use self::products::Convolution;
 use super::window::{Settings, setting};
-use super::{check_operand, masked, wanted};
+use super::{check_operand, masked, squeezed_spec, wanted};
 use crate::error::{ensure, invalid};
 use crate::layout::{self, Dims};
 use crate::ops::batching::leading;
@@ -93,6 +93,14 @@ impl Call {
     }
 }
 
+/// ATen treats a sequence as a contiguous image of height 1, so there the weight alone decides.
+fn result_spec(shape: &[i64], weight: &Tensor, format: MemoryFormat) -> Result<Spec> {
+    if shape.len() > 3 {
+        return Spec::in_format(shape, weight.dtype(), format);
+    }
+    squeezed_spec(shape, weight.dtype(), 2, weight.layout().unsqueeze(2)?.suggested_format())
+}
+
 fn output_channels(input: &Tensor, weight: &Tensor, transposed: bool, groups: i64) -> Result<i64> {
     DTypes::NUMBERS.check(input.dtype(), "input")?;
     ensure!((3..=5).contains(&weight.rank()), "weight ({weight:?}) must have rank 3, 4 or 5");
@@ -126,7 +134,7 @@ fn plan_forward(args: Args<'_>) -> Result<Plan<'_>> {
         let channels = if transposed { output_shape[1] } else { weight.shape()[0] };
         check_operand(bias, "bias", &[channels], input.dtype())?;
     }
-    let spec = Spec::in_format(&output_shape, input.dtype(), format)?;
+    let spec = result_spec(&output_shape, weight, format)?;
     Ok(Plan::new([spec], move || {
         let bias = bias.map(|bias| bias.view(&plain.window.shape(&[-1], |_| 1))).transpose()?;
         match transposed {
@@ -145,8 +153,8 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     DTypes::FLOATS.check(dtype, "input")?;
     check_operand(grad, "grad_output", &output_shape, dtype)?;
     let specs = [
-        Spec::in_format(input.shape(), dtype, format)?,
-        Spec::in_format(weight.shape(), dtype, format)?,
+        result_spec(input.shape(), weight, format)?,
+        result_spec(weight.shape(), weight, format)?,
         Spec::new(&output_shape[1..2], dtype)?,
     ];
     Ok(Plan::new(masked(specs, wanted), move || {

@@ -4,12 +4,12 @@ use super::{Moments, Normalization, Statistics, parameter_dtype};
 use crate::error::{ensure, invalid};
 use crate::layout::{Dims, Overlap};
 use crate::ops::batching::defined;
-use crate::ops::nn::{check_count, check_operand, image_spec, masked, wanted, wide};
+use crate::ops::nn::{check_count, check_operand, image_spec, is_packed_as, masked, wanted, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::Builder;
 use crate::promote::promote;
-use crate::{Result, Tensor, Value};
+use crate::{MemoryFormat, Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     // ATen's schema does not admit that this one updates the running statistics.
@@ -121,7 +121,11 @@ fn plan_forward<'a>(
     let dtype = parameter_dtype(input, &channels, &parameters)?;
     ensure!(running.0.is_some() == running.1.is_some(), "running_mean and running_var go together");
     let saved = Spec::new(if training { &channels } else { &[0] }, dtype)?;
-    let specs = [image_spec(input, input.shape())?, saved.clone(), saved];
+    // ATen keeps a dense input's format even where it would suggest another, as for a batch of one.
+    let formats = [MemoryFormat::ChannelsLast, MemoryFormat::ChannelsLast3d];
+    let format = formats.into_iter().find(|&format| is_packed_as(input.layout(), format));
+    let format = format.unwrap_or_else(|| input.layout().suggested_format());
+    let specs = [Spec::in_format(input.shape(), input.dtype(), format)?, saved.clone(), saved];
     let running = running.0.zip(running.1);
     if !training {
         let (mean, variance) = running.ok_or_else(no_running_statistics)?;

@@ -6,12 +6,12 @@
 
 use opdock_plugin::{DType, Reduction};
 
-use super::{pooled_extents, sample_input};
+use super::{average_spec, pooled_extents, sample_input};
 use crate::error::ensure;
 use crate::layout::Dims;
 use crate::ops::batching::leading;
 use crate::ops::nn::blocks::divide_up;
-use crate::ops::nn::{check_operand, image_spec, take, wide};
+use crate::ops::nn::{check_operand, take, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Table};
 use crate::program::{Builder, Expr};
@@ -105,7 +105,7 @@ fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let inputs = pooled_extents(input, rank)?;
     DTypes::FLOATS.check(input.dtype(), "self")?;
     ensure!(outputs.len() == rank, "output_size {outputs:?} must have {rank} values");
-    Ok(Plan::new([image_spec(input, &output_shape(input, &outputs))?], move || {
+    Ok(Plan::new([average_spec(input, &output_shape(input, &outputs), rank)?], move || {
         divided(&sum_bins(input, &outputs)?, inputs, &outputs, input.dtype())
     }))
 }
@@ -128,7 +128,7 @@ pub(super) fn pooled_gradient<'a>(
 fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let (grad, input): (&Tensor, &Tensor) = args.unpack()?;
     let [inputs, outputs] = pooled_gradient(grad, input, rank)?;
-    Ok(Plan::new([image_spec(input, input.shape())?], move || {
+    Ok(Plan::new([average_spec(input, input.shape(), rank)?], move || {
         sum_bins(&divided(grad, inputs, outputs, wide(grad))?, inputs)
     }))
 }

@@ -2,12 +2,12 @@
 
 use opdock_plugin::{DType, Reduction};
 
-use super::{Drawn, draw, sliding};
+use super::{Drawn, average_spec, draw, sliding};
 use crate::error::ensure;
 use crate::layout::Dims;
 use crate::ops::batching::leading;
 use crate::ops::nn::window::Window;
-use crate::ops::nn::{check_operand, image_spec, wide};
+use crate::ops::nn::{check_operand, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Table};
 use crate::program::{Builder, Expr};
@@ -94,7 +94,7 @@ impl<'a> Pool<'a> {
 
 fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let pool = Pool::new(args, rank)?;
-    Ok(Plan::new([image_spec(pool.input, &pool.output_shape)?], move || {
+    Ok(Plan::new([average_spec(pool.input, &pool.output_shape, rank)?], move || {
         let Pool { input, ref window, .. } = pool;
         let p = Builder::new(input.device());
         let taps = p.load(&window.unfold(input, 0)?);
@@ -107,7 +107,7 @@ fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let ((grad,), pool) = (args.unpack()?, Pool::new(args.skip(1), rank)?);
     let input = pool.input;
     check_operand(grad, "grad_output", &pool.output_shape, input.dtype())?;
-    Ok(Plan::new([image_spec(input, input.shape())?], move || {
+    Ok(Plan::new([average_spec(input, input.shape(), rank)?], move || {
         let p = Builder::new(input.device());
         let shares = p.map(p.load(grad) / pool.divisors(&p)?, wide(input))?;
         let sums = Tensor::zeros(input.device(), input.shape(), wide(input))?;

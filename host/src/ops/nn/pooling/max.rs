@@ -8,12 +8,12 @@ use crate::ops::batching::leading;
 use crate::ops::core::scatter;
 use crate::ops::indices::check_range;
 use crate::ops::nn::window::Window;
-use crate::ops::nn::{check_operand, image_spec, wide};
+use crate::ops::nn::{check_operand, is_packed_as, squeezed_spec, wide};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Spec, Table};
 use crate::program::{Builder, identity};
 use crate::promote::DTypes;
-use crate::{Device, Result, Tensor, Value};
+use crate::{Device, MemoryFormat, Result, Tensor, Value};
 
 /// The index of a window that dilation lets miss the input altogether.
 const NOWHERE: i64 = -1;
@@ -67,11 +67,25 @@ fn pool(args: Args<'_>, rank: usize) -> Result<(&Tensor, Window, Dims)> {
     sliding(args, rank, &dilation, ceil_mode).map(|(window, shape)| (input, window, shape))
 }
 
+/// A result with its channels last if `like` has them so. Of a volume without a batch, ATen asks
+/// that as of a batch of one.
+fn pooled_spec(like: &Tensor, shape: &[i64], dtype: DType, rank: usize) -> Result<Spec> {
+    let format = MemoryFormat::ChannelsLast3d;
+    match (rank, like.rank()) {
+        (3, 4) if is_packed_as(&like.layout().unsqueeze(0)?, format) => {
+            squeezed_spec(shape, dtype, 0, format)
+        }
+        (3, 4) => Spec::new(shape, dtype),
+        _ => Spec::in_format(shape, dtype, like.layout().suggested_format()),
+    }
+}
+
 fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let (input, window, shape) = pool(args, rank)?;
     DTypes::NUMBERS.check(input.dtype(), "self")?;
-    let indices = Spec::in_format(&shape, DType::I64, input.layout().suggested_format())?;
-    Ok(Plan::new([image_spec(input, &shape)?, indices], move || {
+    let [values, indices] =
+        [input.dtype(), DType::I64].map(|it| pooled_spec(input, &shape, it, rank));
+    Ok(Plan::new([values?, indices?], move || {
         let windows = window.unfold(input, identity(Reduction::Max, input.dtype()))?;
         let (index, padding) = index_plane(args.device, &window.shape(&[], |axis| axis.input))?;
         greatest(&windows, &window.unfold(&index, padding)?, &window.tap_dims(), padding)
@@ -108,7 +122,12 @@ fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let ((grad,), (indices,)): ((&Tensor,), (&Tensor,)) = (args.unpack()?, args.skip(7).unpack()?);
     DTypes::FLOATS.check(input.dtype(), "self")?;
     check_operand(grad, "grad_output", &shape, input.dtype())?;
-    plan_scatter(image_spec(input, input.shape())?, [grad, input, indices], rank)
+    let like = if (rank, input.rank()) == (3, 4) { grad } else { input };
+    plan_scatter(
+        pooled_spec(like, input.shape(), input.dtype(), rank)?,
+        [grad, input, indices],
+        rank,
+    )
 }
 
 /// Sums each element of `grad` into the input that its index names.

@@ -5,11 +5,12 @@ mod adaptive_max;
 mod average;
 mod max;
 
+use super::image_spec;
 use super::window::{Settings, Window};
 use crate::error::ensure;
 use crate::layout::{self, Dims};
 use crate::ops::sample::values;
-use crate::ops::{Args, Sampler, Table};
+use crate::ops::{Args, Sampler, Spec, Table};
 use crate::{Result, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
@@ -30,6 +31,11 @@ fn pooled_extents(input: &Tensor, rank: usize) -> Result<&[i64]> {
     let extents = &input.shape()[input.rank() - rank..];
     ensure!(!extents.contains(&0), "self ({input:?}) has nothing to pool");
     Ok(extents)
+}
+
+/// The result of an average. ATen keeps the channels last for images, but not for volumes.
+fn average_spec(input: &Tensor, shape: &[i64], rank: usize) -> Result<Spec> {
+    if rank == 2 { image_spec(input, shape) } else { Spec::new(shape, input.dtype()) }
 }
 
 /// A pool's window and the shape of its output. `args` start with `self`, `kernel_size`, `stride`
