@@ -14,11 +14,11 @@ pub use crate::ops::direct::{Form, Parameter, Steering, Use};
 pub use crate::tuning::choices::choose_variant;
 pub use crate::wire::plain;
 
-use crate::error::ensure;
-use crate::layout::Layout;
+use crate::ops::router::{self, Group, Operand, caller};
 use crate::program::{Expr, Graph, Store};
-use crate::router::{self, Group, Operand, caller};
 use crate::{DType, Device, Error, Operator, Result, Tensor, Value};
+use opdock_base::ensure;
+use opdock_base::layout::Layout;
 
 /// The driver's reason for declining, or what it did.
 pub type Attempt<T = ()> = std::result::Result<T, String>;

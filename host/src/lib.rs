@@ -51,10 +51,6 @@ pub use ops::vmap::{Randomness, vmap, vmap_list, vmap_list_with, vmap_with};
 pub use ops::{Bound, Operator, custom, lists as foreach, program};
 pub use runtime::{Runtime, RuntimeBuilder};
 
-// TEMPORARY aliases
-use opdock_base::{self as error, layout, promote};
-use ops::{router, value};
-
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/custom.md"), include_str!("../../docs/vmap.md"))]
 #[doc = concat!(include_str!("../../docs/fusion.md"), include_str!("../../docs/host.md"))]

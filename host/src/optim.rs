@@ -1,6 +1,7 @@
 //! An optimizer that keeps its own state. The fused operators are also there by name.
 
-use crate::error::ensure;
+use opdock_base::ensure;
+
 use crate::ops::call_on;
 use crate::{DType, MemoryFormat, Result, Tensor, foreach};
 

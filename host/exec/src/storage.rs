@@ -24,8 +24,7 @@ pub type KernelOperands<'a> = opdock_driver::KernelOperands<'a, View>;
 /// Bytes on a device. It holds only the device's pool, to which its buffer goes back.
 pub struct Storage {
     pool: Arc<Pool>,
-    /// It may come only with the first launch that needs it, which for a temporary may be never.
-    buffer: OnceLock<Buffer>,
+    memory: Memory,
     bytes: usize,
     /// The layout and dtype that it was made for.
     original: (Layout, DType),
@@ -35,6 +34,12 @@ pub struct Storage {
     marked: AtomicBool,
     /// Its index in the graph of pending work, unless that is left over from an earlier graph.
     graph_index: AtomicU32,
+}
+
+enum Memory {
+    Allocated(Buffer),
+    /// The buffer comes with the first launch that needs it, which for a temporary may be never.
+    Lazy(OnceLock<Buffer>),
 }
 
 impl Storage {
@@ -74,7 +79,15 @@ impl Storage {
 
     #[inline]
     pub(crate) fn is_allocated(&self) -> bool {
-        self.buffer.get().is_some()
+        self.buffer().is_some()
+    }
+
+    #[inline]
+    fn buffer(&self) -> Option<&Buffer> {
+        match &self.memory {
+            Memory::Allocated(buffer) => Some(buffer),
+            Memory::Lazy(buffer) => buffer.get(),
+        }
     }
 
     /// Whether a launch can use it as it is.
@@ -85,7 +98,10 @@ impl Storage {
 
     /// Gives it a buffer from its pool.
     pub(crate) fn fill(&self, buffer: Buffer) {
-        self.buffer.set(buffer).unwrap_or_else(|spare| self.pool.give(spare));
+        match &self.memory {
+            Memory::Lazy(own) => own.set(buffer).unwrap_or_else(|spare| self.pool.give(spare)),
+            Memory::Allocated(_) => self.pool.give(buffer),
+        }
     }
 
     #[inline]
@@ -111,14 +127,18 @@ impl Storage {
 impl AsRef<Buffer> for Storage {
     #[inline]
     fn as_ref(&self) -> &Buffer {
-        self.buffer.get().expect("a storage is allocated before a driver sees it")
+        self.buffer().expect("a storage is allocated before a driver sees it")
     }
 }
 
 impl Drop for Storage {
     #[inline]
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take() {
+        let buffer = match std::mem::replace(&mut self.memory, Memory::Lazy(OnceLock::new())) {
+            Memory::Allocated(buffer) => Some(buffer),
+            Memory::Lazy(buffer) => buffer.into_inner(),
+        };
+        if let Some(buffer) = buffer {
             self.pool.give(buffer);
         }
     }
@@ -138,13 +158,13 @@ impl View {
     pub(crate) fn new(pool: &Arc<Pool>, layout: Layout, dtype: DType, lazy: bool) -> Result<Self> {
         let length = if layout.numel() == 0 { 0 } else { layout.span().end as usize };
         let bytes = length.saturating_mul(dtype.size());
-        let buffer = match lazy || bytes == 0 {
-            true => pool.check_size(bytes).map(|()| OnceLock::new())?,
-            false => pool.take(bytes)?.into(),
+        let memory = match lazy || bytes == 0 {
+            true => pool.check_size(bytes).map(|()| Memory::Lazy(OnceLock::new()))?,
+            false => Memory::Allocated(pool.take(bytes)?),
         };
         let storage = Storage {
             pool: pool.clone(),
-            buffer,
+            memory,
             bytes,
             original: (layout, dtype),
             writes: 0.into(),

@@ -2,7 +2,8 @@
 
 mod expansion;
 
-use crate::error::invalid;
+use opdock_base::invalid;
+
 use crate::profile::{self, DryRun, Kind};
 use crate::{DType, Device, Operator, Result, Route, Value, custom};
 

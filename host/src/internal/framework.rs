@@ -1,12 +1,13 @@
 //! What a framework's binding needs of the host, where the framework keeps the views.
 
 use opdock_base::Decline;
+use opdock_base::layout::Layout;
 use smallvec::SmallVec;
 
-use crate::layout::Layout;
 use crate::ops::device::RandomStream;
 use crate::ops::pointwise::{self, Term};
-use crate::{DType, Device, MemoryFormat, Operator, Result, Route, Runtime, Tensor, Value, router};
+use crate::ops::router;
+use crate::{DType, Device, MemoryFormat, Operator, Result, Route, Runtime, Tensor, Value};
 
 /// As [`Device::call_with`], with no look-up and no copy of the arguments.
 #[inline]

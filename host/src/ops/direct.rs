@@ -1,13 +1,12 @@
 //! Calls of a driver's kernel with no router in between, for conformance.
 
-use opdock_base::Attempt;
+use opdock_base::{Attempt, ensure, invalid};
 use opdock_exec::{KernelOperands, SizedOutput};
 
 use super::pointwise::{Checked, Role, Signature, Term};
 use super::schema::Kind;
 use super::table::Definition;
-use super::{Args, Operator, Sampler, Spec};
-use crate::error::{ensure, invalid};
+use super::{Args, Operator, OutputMeta, Sampler};
 use crate::ops::router::{caller, native};
 use crate::{DType, Device, Result, Tensor, Value};
 
@@ -93,11 +92,11 @@ impl Operator {
         self.sample(&mut sampler)
     }
 
-    fn specs(&self, device: &Device, values: &[Value]) -> Result<Option<Vec<Spec>>> {
-        let (Definition::Planned(rule) | Definition::InPlace(rule)) = self.definition else {
+    fn metas(&self, device: &Device, values: &[Value]) -> Result<Option<Vec<OutputMeta>>> {
+        let (Definition::Planned(meta_fn) | Definition::InPlace(meta_fn)) = self.definition else {
             return Ok(None);
         };
-        Ok(Some(rule(Args { device, values, stream: Default::default() })?.specs))
+        Ok(Some(meta_fn(Args { device, values, stream: Default::default() })?.metas))
     }
 
     pub(crate) fn kernel_outputs(
@@ -108,12 +107,12 @@ impl Operator {
     ) -> Result<Vec<Value>> {
         let tensors = || arguments.iter().flat_map(Value::tensors);
         ensure!(tensors().all(|tensor| tensor.numel() > 0), "a tensor is empty");
-        let (claimed, outputs) = match (self.specs(device, arguments)?, self.definition) {
-            (Some(specs), _) => {
-                ensure!(!specs.iter().any(Spec::has_empty_tensor), "a result is empty");
+        let (claimed, outputs) = match (self.metas(device, arguments)?, self.definition) {
+            (Some(metas), _) => {
+                ensure!(!metas.iter().any(OutputMeta::has_empty_tensor), "a result is empty");
                 let first = tensors().map(Tensor::dtype).next();
-                let outputs = specs.iter().map(|spec| spec.allocate(device, true));
-                (first.or_else(|| specs.iter().find_map(Spec::dtype)), outputs.collect())
+                let outputs = metas.iter().map(|meta| meta.allocate(device, true));
+                (first.or_else(|| metas.iter().find_map(OutputMeta::dtype)), outputs.collect())
             }
             (None, Definition::Pointwise(entry)) => {
                 let terms: Vec<Term<'_>> = arguments.iter().map(Term::from).collect();
@@ -141,8 +140,8 @@ impl Operator {
     ) -> Attempt<Vec<Value>> {
         let claim =
             device.claim(self.kernel).ok_or_else(|| invalid!("{device} lacks the kernel"))?;
-        let (Form { converts, parameters, .. }, specs) =
-            (self.form(), self.specs(device, arguments)?);
+        let (Form { converts, parameters, .. }, metas) =
+            (self.form(), self.metas(device, arguments)?);
         let mut arguments = arguments.to_vec();
         if let Definition::Pointwise(entry) = self.definition {
             let terms: Vec<Term<'_>> = arguments.iter().map(Term::from).collect();
@@ -168,9 +167,9 @@ impl Operator {
         }
         let (mut sized, mut places) = (Vec::new(), Vec::new());
         for (place, output) in outputs.iter().enumerate() {
-            match specs.as_ref().and_then(|specs| specs.get(place)) {
-                Some(Spec::Argument(_)) => continue,
-                Some(&Spec::Dynamic { dtype, rank }) => {
+            match metas.as_ref().and_then(|metas| metas.get(place)) {
+                Some(OutputMeta::Argument(_)) => continue,
+                Some(&OutputMeta::Dynamic { dtype, rank }) => {
                     sized.push(SizedOutput { index: operands.outputs.len(), dtype, view: None });
                     places.push((place, rank));
                 }

@@ -1,14 +1,15 @@
 //! A call by name, from its arguments to the router.
 
-use opdock_base::{Decline, or_declined};
+use opdock_base::promote::can_cast;
+use opdock_base::{Decline, ensure, or_declined};
 
 use super::router::host::{self, Reach};
 use super::router::{self, dry_run, native};
 use super::table::Definition;
-use super::{Args, Body, Operator, Plan, Rule, Spec, batching, custom, foreach, pointwise, vmap};
-use crate::error::ensure;
-use crate::promote::can_cast;
-use crate::value::{FromValue, FromValues, read};
+use super::{
+    Args, Body, MetaFn, Operator, OutputMeta, Plan, batching, custom, foreach, pointwise, vmap,
+};
+use crate::ops::value::{FromValue, FromValues, read};
 use crate::{Device, Result, Tensor, Value};
 
 /// The operator with that name, looked up once for each place that this stands in.
@@ -108,8 +109,8 @@ impl Operator {
             Definition::Foreach(entry) => {
                 self.scoped(args.device, || foreach::call(self, entry, args))
             }
-            Definition::Planned(rule) | Definition::InPlace(rule) => {
-                self.scoped(args.device, || self.run_planned(rule, args))
+            Definition::Planned(meta_fn) | Definition::InPlace(meta_fn) => {
+                self.scoped(args.device, || self.run_planned(meta_fn, args))
             }
             Definition::Custom => self.scoped(args.device, || custom::call(self, args)),
         }
@@ -144,14 +145,14 @@ impl Operator {
         Ok(())
     }
 
-    fn run_planned(&'static self, rule: Rule, args: Args<'_>) -> Result<Vec<Value>> {
+    fn run_planned(&'static self, meta_fn: MetaFn, args: Args<'_>) -> Result<Vec<Value>> {
         let values = args.values;
         self.check_arguments(args)?;
-        let plan = rule(args)?;
+        let plan = meta_fn(args)?;
         let target = matches!(self.definition, Definition::InPlace(_))
             .then(|| read::<&Tensor>(values, 0))
             .transpose()?;
-        if let (Some(target), [Spec::Tensor { layout, dtype }]) = (target, &plan.specs[..]) {
+        if let (Some(target), [OutputMeta::Tensor { layout, dtype }]) = (target, &plan.metas[..]) {
             target.check_writable("self")?;
             ensure!(
                 layout.shape() == target.shape() && can_cast(*dtype, target.dtype()),
@@ -160,7 +161,7 @@ impl Operator {
             );
         }
         router::guard_writes(self.mutated(values), || {
-            match (self.execute(plan, Some(rule), args)?, target) {
+            match (self.execute(plan, Some(meta_fn), args)?, target) {
                 (Executed::Computed(results), Some(target)) => {
                     target.copy_(read::<&Tensor>(&results, 0)?).map(|()| vec![target.into()])
                 }
@@ -170,49 +171,49 @@ impl Operator {
     }
 
     /// Runs a planned call by the first route that applies: the driver's kernel, the definition, or
-    /// the host. Without the `rule` that made the plan, the definition always runs.
+    /// the host. Without the `meta_fn` that made the plan, the definition always runs.
     pub(crate) fn execute(
         &'static self,
         plan: Plan<'_>,
-        rule: Option<Rule>,
+        meta_fn: Option<MetaFn>,
         args: Args<'_>,
     ) -> Result<Executed> {
-        let (Plan { mut specs, device, check, arrangement, body }, values) = (plan, args.values);
+        let (Plan { mut metas, device, check, arrangement, body }, values) = (plan, args.values);
         let device = device.unwrap_or(args.device);
         if device.is_meta() {
-            let results = specs.iter().map(|spec| spec.without_data(device, values));
+            let results = metas.iter().map(|meta| meta.without_data(device, values));
             return results.collect::<Result<_>>().map(Executed::Computed);
         }
         let mut check = check.filter(|_| device.settings().checks_indices());
         let mut run_check = || check.take().map_or(Ok(()), router::unnoted);
         let mutates = !matches!(self.definition, Definition::InPlace(_))
             && self.mutated(values).next().is_some();
-        let is_vacant = |spec: &Spec| {
-            matches!(spec, Spec::Absent)
-                || matches!(spec, Spec::Tensor { .. }) && spec.has_empty_tensor()
+        let is_vacant = |meta: &OutputMeta| {
+            matches!(meta, OutputMeta::Absent)
+                || matches!(meta, OutputMeta::Tensor { .. }) && meta.has_empty_tensor()
         };
-        if !mutates && !specs.is_empty() && specs.iter().all(is_vacant) {
+        if !mutates && !metas.is_empty() && metas.iter().all(is_vacant) {
             run_check()?;
-            let results = specs.iter().map(|spec| spec.allocate(device, true));
+            let results = metas.iter().map(|meta| meta.allocate(device, true));
             return results.collect::<Result<_>>().map(Executed::Computed);
         }
 
-        let natively = match native::claim(device, self, values, &specs) {
+        let natively = match native::claim(device, self, values, &metas) {
             Ok(_) if self.draws(values) => Err(Decline::Operands),
             Ok(claim) => {
                 run_check()?;
-                or_declined(native::run((device, claim), self, mutates, values, &specs))?
+                or_declined(native::run((device, claim), self, mutates, values, &metas))?
             }
             Err(decline) => Err(decline),
         };
         let on_host =
-            |reach, reason| host::call(self, args, (&specs, reach), &reason).map(Executed::OnHost);
+            |reach, reason| host::call(self, args, (&metas, reach), &reason).map(Executed::OnHost);
         let results = match (natively, body) {
             (Ok(results), _) => results,
             (Err(reason), Body::Core(reach)) => return on_host(reach, reason),
             (Err(_), Body::Composite(_))
-                if let Some(rule) = rule.filter(|_| !self.spans_devices)
-                    && let Some(reason) = dry_run::reason_to_leave(rule, args, &specs)? =>
+                if let Some(meta_fn) = meta_fn.filter(|_| !self.spans_devices)
+                    && let Some(reason) = dry_run::reason_to_leave(meta_fn, args, &metas)? =>
             {
                 return on_host(Reach::Whole, reason);
             }
@@ -223,22 +224,34 @@ impl Operator {
         };
         if let Some(arrangement) = arrangement {
             let first: &Tensor = read(&results, 0)?;
-            specs[0] = Spec::Tensor { layout: arrangement(first.shape())?, dtype: first.dtype() };
+            metas[0] =
+                OutputMeta::Tensor { layout: arrangement(first.shape())?, dtype: first.dtype() };
         }
-        self.conform(&specs, results, values).map(Executed::Computed)
+        self.conform(&metas, results, values).map(Executed::Computed)
     }
 
     /// Makes the results of a kernel or a definition what the plan promises.
-    fn conform(&self, specs: &[Spec], results: Vec<Value>, values: &[Value]) -> Result<Vec<Value>> {
-        assert_eq!(results.len(), specs.len(), "{} returns what its rule plans", self.name());
-        let mut conformed: Vec<Value> = Vec::with_capacity(specs.len());
-        for (spec, result) in specs.iter().zip(results) {
+    fn conform(
+        &self,
+        metas: &[OutputMeta],
+        results: Vec<Value>,
+        values: &[Value],
+    ) -> Result<Vec<Value>> {
+        assert_eq!(
+            results.len(),
+            metas.len(),
+            "{} returns what its meta function plans",
+            self.name()
+        );
+        let mut conformed: Vec<Value> = Vec::with_capacity(metas.len());
+        for (meta, result) in metas.iter().zip(results) {
             // The definitions of lists make each tensor anew, and searching for all would be quadratic.
             let others = || values.iter().chain(&conformed).flat_map(Value::tensors);
             let taken = |tensor: &Tensor| {
-                !matches!(spec, Spec::List(_)) && others().any(|other| other.shares_storage(tensor))
+                !matches!(meta, OutputMeta::List(_))
+                    && others().any(|other| other.shares_storage(tensor))
             };
-            let result = router::unnoted(|| spec.conform(result, &taken))?;
+            let result = router::unnoted(|| meta.conform(result, &taken))?;
             conformed.push(result);
         }
         Ok(conformed)
@@ -247,7 +260,7 @@ impl Operator {
 
 /// How a planned call ended.
 pub(crate) enum Executed {
-    /// With a result for each spec. A derived in-place form has yet to copy its own to `self`.
+    /// With a result for each planned output. A derived in-place form has yet to copy its own to `self`.
     Computed(Vec<Value>),
     /// The host has done all of it.
     OnHost(Vec<Value>),

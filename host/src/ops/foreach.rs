@@ -1,14 +1,13 @@
 //! The `_foreach_` forms of pointwise operators. Each means the loop over its entries, in order.
 
-use opdock_base::or_declined;
+use opdock_base::layout::Dims;
+use opdock_base::{ensure, invalid, or_declined};
 use smallvec::SmallVec;
 
 use super::pointwise::{Checked, Entry, Role, Term};
 use super::schema::{Argument, Kind, Schema};
 use super::table::Definition;
-use super::{Args, Bound, Operator, Sampler, Spec, Table, batching};
-use crate::error::{ensure, invalid};
-use crate::layout::Dims;
+use super::{Args, Bound, Operator, OutputMeta, Sampler, Table, batching};
 use crate::ops::router::{self, Launches, Route, native};
 use crate::ops::vmap;
 use crate::{Result, Tensor, Value};
@@ -227,16 +226,18 @@ impl<'a> List<'a> {
         {
             return Ok(None);
         }
-        let planned = outputs.map(|output| Spec::Tensor { layout: output.layout().clone(), dtype });
-        let specs = if self.in_place { Vec::new() } else { vec![Spec::List(planned.collect())] };
+        let planned =
+            outputs.map(|output| OutputMeta::Tensor { layout: output.layout().clone(), dtype });
+        let metas =
+            if self.in_place { Vec::new() } else { vec![OutputMeta::List(planned.collect())] };
         let results =
-            native::run((args.device, claim), operator, self.in_place, args.values, &specs);
+            native::run((args.device, claim), operator, self.in_place, args.values, &metas);
         let results = or_declined(results)?.ok();
         let conform = |results: Vec<Value>| {
-            specs
+            metas
                 .iter()
                 .zip(results)
-                .map(|(spec, result)| spec.conform(result, &|_| false))
+                .map(|(meta, result)| meta.conform(result, &|_| false))
                 .collect()
         };
         results.map(|results| router::unnoted(|| conform(results))).transpose()

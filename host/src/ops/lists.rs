@@ -3,9 +3,10 @@
 //! Each means the loop over its entries, in order, also where tensors repeat or overlap. A refused
 //! call changes no tensor. [`Device::call`](crate::Device::call) reaches the other `_foreach_` forms.
 
-use crate::error::invalid;
+use opdock_base::invalid;
+
+use crate::ops::value::FromValues;
 use crate::ops::{dispatch, op};
-use crate::value::FromValues;
 use crate::{Operator, Result, Scalar, Tensor, Value, bf16, f16};
 
 /// What goes with each tensor of a list: one number, a number for each, a tensor for each, or one

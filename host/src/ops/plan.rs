@@ -1,16 +1,16 @@
-//! What an operator's rule is given, and what it returns.
+//! What an operator's meta function is given, and what it returns.
 
+use opdock_base::layout::Layout;
+use opdock_base::{ensure, invalid};
 use opdock_plugin::DType;
 
 use super::router::host::Reach;
-use crate::error::{ensure, invalid};
-use crate::layout::Layout;
 use crate::ops::device::RandomStream;
-use crate::value::{FromValues, IntoValues};
+use crate::ops::value::{FromValues, IntoValues};
 use crate::{Device, MemoryFormat, Result, Tensor, Value};
 
 /// Validates a call from shapes, dtypes and numbers alone, and plans it. It touches no data.
-pub(crate) type Rule = for<'a> fn(Args<'a>) -> Result<Plan<'a>>;
+pub(crate) type MetaFn = for<'a> fn(Args<'a>) -> Result<Plan<'a>>;
 
 /// A call whose arguments have their schema's types, with the defaults filled in.
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ impl<'a> Args<'a> {
 
 /// One result of a call, before it exists.
 #[derive(Clone)]
-pub(crate) enum Spec {
+pub(crate) enum OutputMeta {
     /// A new tensor.
     Tensor { layout: Layout, dtype: DType },
     /// A new tensor whose size depends on the data. It is contiguous unless [`Plan::arranged`].
@@ -44,12 +44,12 @@ pub(crate) enum Spec {
     /// The mutated argument with that index.
     Argument(usize),
     /// A list of new tensors.
-    List(Vec<Spec>),
+    List(Vec<OutputMeta>),
     /// A result that the call does not want.
     Absent,
 }
 
-impl Spec {
+impl OutputMeta {
     /// A contiguous tensor.
     pub(crate) fn new(shape: &[i64], dtype: DType) -> Result<Self> {
         Self::in_format(shape, dtype, MemoryFormat::Contiguous)
@@ -128,11 +128,11 @@ impl Spec {
         let (layout, dtype, tensor) = match (self, result) {
             (Self::Absent, _) => return Ok(Value::None),
             (Self::Argument(_), result) => return Ok(result),
-            (Self::List(specs), Value::List(items)) if specs.len() == items.len() => {
-                return specs
+            (Self::List(metas), Value::List(items)) if metas.len() == items.len() => {
+                return metas
                     .iter()
                     .zip(items)
-                    .map(|(spec, item)| spec.conform(item, taken))
+                    .map(|(meta, item)| meta.conform(item, taken))
                     .collect();
             }
             (Self::Tensor { layout, dtype }, Value::Tensor(tensor))
@@ -143,12 +143,14 @@ impl Spec {
             (Self::Dynamic { dtype, rank }, Value::Tensor(tensor)) if tensor.rank() == *rank => {
                 (Layout::contiguous(tensor.shape())?, *dtype, tensor)
             }
-            (_, result) => panic!("a definition returned {result:?}, which its rule did not plan"),
+            (_, result) => {
+                panic!("a definition returned {result:?}, which its meta function did not plan")
+            }
         };
         // A view of a larger temporary would keep all of that alive.
         let owns_storage = tensor.numel() == 0
             || (tensor.fills_storage()
-                && tensor.layout().overlap(&layout) == crate::layout::Overlap::Same);
+                && tensor.layout().overlap(&layout) == opdock_base::layout::Overlap::Same);
         if tensor.dtype() == dtype && owns_storage && !taken(&tensor) {
             return tensor.with_layout(layout).map(Value::Tensor);
         }
@@ -174,7 +176,7 @@ type Arrangement<'a> = Box<dyn FnOnce(&[i64]) -> Result<Layout> + 'a>;
 
 /// The results that a valid call will have, and its definition.
 pub(crate) struct Plan<'a> {
-    pub(super) specs: Vec<Spec>,
+    pub(super) metas: Vec<OutputMeta>,
     /// Where the results go, if not where the arguments are.
     pub(super) device: Option<&'a Device>,
     pub(super) check: Option<Deferred<'a, ()>>,
@@ -183,7 +185,7 @@ pub(crate) struct Plan<'a> {
 }
 
 impl<'a> Plan<'a> {
-    /// `definition` returns a tensor, or a tuple with a value for each spec. It may leave them in a
+    /// `definition` returns a tensor, or a tuple with a value for each of `metas`. It may leave them in a
     /// wider dtype or another layout, or be a view of an argument: the router converts and copies.
     ///
     /// It does not run if a native kernel does, or if the call mutates nothing and no result has
@@ -191,11 +193,11 @@ impl<'a> Plan<'a> {
     ///
     /// It should write each mutated argument in one step, after all that needs memory.
     pub(crate) fn new<T: IntoValues>(
-        specs: impl Into<Vec<Spec>>,
+        metas: impl Into<Vec<OutputMeta>>,
         definition: impl FnOnce() -> Result<T> + 'a,
     ) -> Self {
         Self {
-            specs: specs.into(),
+            metas: metas.into(),
             device: None,
             check: None,
             arrangement: None,
@@ -204,9 +206,9 @@ impl<'a> Plan<'a> {
     }
 
     /// The call of a core kernel, which has no definition.
-    pub(super) fn core(specs: impl Into<Vec<Spec>>, reach: Reach) -> Self {
+    pub(super) fn core(metas: impl Into<Vec<OutputMeta>>, reach: Reach) -> Self {
         Self {
-            specs: specs.into(),
+            metas: metas.into(),
             device: None,
             check: None,
             arrangement: None,
@@ -235,7 +237,7 @@ impl<'a> Plan<'a> {
         Self { device: Some(device), ..self.stepwise() }
     }
 
-    /// Gives the first result, which is [dynamic](Spec::Dynamic), a layout other than the contiguous.
+    /// Gives the first result, which is [dynamic](OutputMeta::Dynamic), a layout other than the contiguous.
     pub(super) fn arranged(self, layout: impl FnOnce(&[i64]) -> Result<Layout> + 'a) -> Self {
         Self { arrangement: Some(Box::new(layout)), ..self }
     }

@@ -1,12 +1,13 @@
 //! Seeded calls of every operator, sound and corrupted, in random layouts.
 //!
-//! The dispatcher panics if a definition's results differ from its rule's plan, so a call that
-//! returns shows that the shape rule agrees with it.
+//! The dispatcher panics if a definition's results differ from its meta function's plan, so a call that
+//! returns shows that the meta function agrees with it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use opdock_base::layout::Dims;
+
 use super::{Operator, Sampler};
-use crate::layout::Dims;
 use crate::{DType, Device, Error, Result, Runtime, Scalar, Tensor, Value};
 
 /// More seeds can be had with `OPDOCK_TEST_SEEDS`.

@@ -2,11 +2,11 @@
 
 use std::ops::{Range, RangeInclusive};
 
+use opdock_base::layout::{self, Dims};
 use opdock_plugin::DType;
 
 use super::table::Definition;
 use super::{Operator, foreach, pointwise};
-use crate::layout::{self, Dims};
 use crate::{Device, Error, Result, Route, Scalar, Tensor, Value};
 
 /// How far a result may be from the reference's. Integers and bools are always exact.

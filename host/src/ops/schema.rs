@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::error::{ensure, invalid};
+use opdock_base::{ensure, invalid};
+
 use crate::{Result, Scalar, Value};
 
 #[derive(Clone)]

@@ -4,6 +4,7 @@
 
 use std::sync::LazyLock;
 
+use opdock_base::ensure;
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -12,8 +13,7 @@ use super::schema::{Kind, Schema};
 use super::table::Definition;
 use super::{Bound, Operator, Table};
 use crate::Result;
-use crate::error::ensure;
-use crate::program::Expr;
+use crate::ops::program::Expr;
 
 /// The most different schemas. Defining one again, in any runtime, adds none.
 const MAX_TEXTS: usize = 1 << 16;

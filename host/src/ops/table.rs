@@ -8,12 +8,12 @@ use rustc_hash::FxHashMap;
 use super::pointwise::Entry;
 use super::sample::Samples;
 use super::schema::Schema;
-use super::{Args, Bound, Rule, batching};
+use super::{Args, Bound, MetaFn, batching};
 use crate::{Error, Result, Value};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
     let mut table = Table::default();
-    super::define_all(&mut table);
+    super::definitions::define(&mut table);
     table
 });
 
@@ -33,7 +33,7 @@ pub struct Operator {
     /// What it means, unless that [follows](Self::meaning) from another operator.
     pub(super) words: Option<&'static str>,
     /// Its rules under vmap, in the order in which they are tried.
-    pub(super) batching: &'static [batching::Rule],
+    pub(super) batching: &'static [batching::BatchingRule],
     /// It draws random numbers.
     pub(super) random: bool,
     /// Whether one call of it does, where its arguments decide that.
@@ -57,9 +57,9 @@ pub(super) enum Definition {
     View(fn(Args<'_>) -> Result<Value>),
     Pointwise(&'static Entry),
     Foreach(&'static Entry),
-    Planned(Rule),
-    /// The operator with that rule, with its result copied to the first argument.
-    InPlace(Rule),
+    Planned(MetaFn),
+    /// The operator with that meta function, with its result copied to the first argument.
+    InPlace(MetaFn),
     /// What the device's runtime has for it.
     Custom,
 }
@@ -159,17 +159,17 @@ impl Table {
         Some(Kernel { name, index: Some(index) })
     }
 
-    /// Enters an operator that a rule defines, with the inputs that test it and its error bound.
+    /// Enters an operator that a meta function defines, with the inputs that test it and its error bound.
     pub(super) fn define(
         &mut self,
         text: &'static str,
-        rule: Rule,
+        meta_fn: MetaFn,
         samples: Samples,
         bound: Bound,
     ) -> Entered<'_> {
         let schema = schema(text);
         let kernel = self.add_kernel(schema.name);
-        self.insert(schema, Definition::Planned(rule), kernel, Some(samples), bound)
+        self.insert(schema, Definition::Planned(meta_fn), kernel, Some(samples), bound)
     }
 
     /// Enters an operator whose results are views of its first argument.
@@ -240,7 +240,7 @@ impl Entered<'_> {
     }
 
     /// Its rules under vmap, which are tried in order. A call that none takes is a loop.
-    pub(super) fn batched(mut self, rules: &'static [batching::Rule]) -> Self {
+    pub(super) fn batched(mut self, rules: &'static [batching::BatchingRule]) -> Self {
         self.operator().batching = rules;
         self
     }
@@ -266,18 +266,20 @@ impl Entered<'_> {
         self
     }
 
-    /// Its lists may hold tensors of several devices, which its rule checks entry by entry.
+    /// Its lists may hold tensors of several devices, which its meta function checks entry by entry.
     pub(super) fn spanning_devices(mut self) -> Self {
         self.operator().spans_devices = true;
         self
     }
 
-    /// Also enters `name_` with a rule and a kernel of its own, which need not copy all of `self`.
-    pub(super) fn with_in_place_rule(mut self, rule: Rule) {
+    /// Also enters `name_` with a meta function and a kernel of its own, which need not copy all of `self`.
+    pub(super) fn with_own_in_place(mut self, meta_fn: MetaFn) {
         let &mut Operator { ref schema, samples, bound, batching, .. } = self.operator();
         let schema = schema.in_place(None);
         let kernel = self.0.add_kernel(schema.name);
-        self.0.insert(schema, Definition::Planned(rule), kernel, samples, bound).batched(batching);
+        self.0
+            .insert(schema, Definition::Planned(meta_fn), kernel, samples, bound)
+            .batched(batching);
     }
 
     /// Also enters `name_`, which copies the result to its first argument. The same kernel serves it.
@@ -285,11 +287,11 @@ impl Entered<'_> {
         let &mut Operator {
             ref schema, definition, kernel, samples, bound, batching, random, ..
         } = self.operator();
-        let (Definition::Planned(rule), schema) = (definition, schema.in_place(None)) else {
+        let (Definition::Planned(meta_fn), schema) = (definition, schema.in_place(None)) else {
             return;
         };
         self.0
-            .insert(schema, Definition::InPlace(rule), kernel, samples, bound)
+            .insert(schema, Definition::InPlace(meta_fn), kernel, samples, bound)
             .batched(batching)
             .operator()
             .random = random;

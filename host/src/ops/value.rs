@@ -1,9 +1,9 @@
 //! The arguments and results of a call by name.
 
+use opdock_base::invalid;
+use opdock_base::layout::Dims;
 use opdock_plugin::{DType, Reduction};
 
-use crate::error::invalid;
-use crate::layout::Dims;
 use crate::{Device, MemoryFormat, Result, Scalar, Tensor};
 
 /// An argument or result of [`Device::call`].

@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::path::Path;
 
+use opdock_base::invalid;
 use serde::{Deserialize, Serialize};
 
 use super::needs::CORE;
 use super::{Event, Profile};
-use crate::error::invalid;
 use crate::{Error, Result};
 
 /// The version of the format.

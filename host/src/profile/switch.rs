@@ -4,10 +4,11 @@ use std::any::Any;
 use std::fs::OpenOptions;
 use std::sync::Arc;
 
+use opdock_base::{ensure, invalid};
+
 use super::Profile;
 use super::file::unwritable;
 use super::recording::Recording;
-use crate::error::{ensure, invalid};
 use crate::ops::device::Settings;
 use crate::{Result, Runtime, RuntimeBuilder};
 

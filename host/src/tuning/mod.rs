@@ -10,11 +10,11 @@ mod measure;
 use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
+use opdock_base::invalid;
 use opdock_driver::variants::{CLASSES, class};
 use opdock_plugin::Options;
 use serde::{Deserialize, Serialize};
 
-use crate::error::invalid;
 use crate::{Device, Error, Result};
 
 /// The version of the stored format.

@@ -4,11 +4,11 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use opdock_base::invalid;
 use serde::Deserialize;
 use serde::de::{Deserializer, SeqAccess, Visitor};
 
 use crate::Result;
-use crate::error::invalid;
 
 /// The version of the format. A call without one has version 1.
 pub(super) const VERSION: u64 = 1;

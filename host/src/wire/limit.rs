@@ -1,8 +1,9 @@
 //! The limit on the size of a result.
 
+use opdock_base::ensure;
+
 use super::memory;
 use super::read::Call;
-use crate::error::ensure;
 use crate::{Device, Result, Tensor, Value};
 
 /// The most elements in one result: a tensor, or all the tensors of a list.

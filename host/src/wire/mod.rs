@@ -13,9 +13,10 @@ mod write;
 
 use std::io::{self, BufRead, Read, Write};
 
-use crate::error::invalid;
-use crate::{Device, Result, Route};
+use opdock_base::invalid;
 use write::Reply;
+
+use crate::{Device, Result, Route};
 
 /// The most bytes in one call.
 pub const MAX_LINE_BYTES: usize = 64 << 20;

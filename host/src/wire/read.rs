@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use opdock_base::element::encode;
+use opdock_base::{ensure, invalid};
 use serde::Deserialize;
 use serde_json::Value as Json;
 use serde_json::value::RawValue;
 
 use super::format::{self, VERSION, View, fold, parsed};
 use super::memory;
-use crate::error::{ensure, invalid};
 use crate::{DType, Device, Error, MemoryFormat, Operator, Result, Scalar, Tensor, Value};
-use opdock_base::element::encode;
 
 /// The elements stay text until the dtype is known, since its key may come after them.
 type Storage<'a> = format::Storage<&'a RawValue>;

@@ -1,16 +1,17 @@
 //! Operators that work along dimensions which an argument names. The batch goes in front, and those
 //! dimensions move up by one.
 
-use super::Call;
-use crate::layout::{Dims, axis};
+use opdock_base::layout::{Dims, axis};
+
+use super::BatchedCall;
 use crate::ops::call;
-use crate::value::{FromValue, read};
+use crate::ops::value::{FromValue, read};
 use crate::{DType, Result, Scalar, Tensor, Value};
 
 /// Runs the call with its dimensions, which count in `rank`, shifted. It declines if there are
 /// none, which means all to some operators and none to others.
 fn shifted(
-    call: Call<'_>,
+    call: BatchedCall<'_>,
     rank: usize,
     reveal: impl Fn(&str, &Tensor) -> Result<Tensor>,
 ) -> Result<Option<Vec<Value>>> {
@@ -23,12 +24,12 @@ fn shifted(
     call.run(values)
 }
 
-fn first_rank(call: Call<'_>) -> usize {
+fn first_rank(call: BatchedCall<'_>) -> usize {
     call.tensors().next().map_or(0, Tensor::rank)
 }
 
 /// Its tensors have one rank, where a single element counts as a vector.
-pub(in crate::ops) fn dims(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn dims(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let rank = first_rank(call).max(1);
     if call.tensors().any(|tensor| tensor.rank().max(1) != rank) {
         return Ok(None);
@@ -36,16 +37,16 @@ pub(in crate::ops) fn dims(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, rank, |_, tensor| tensor.padded_to(rank)?.reveal(call.level))
 }
 
-pub(in crate::ops) fn stack(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn stack(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, first_rank(call) + 1, |_, tensor| tensor.reveal(call.level))
 }
 
-pub(in crate::ops) fn select_scatter(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn select_scatter(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, first_rank(call), |_, tensor| tensor.reveal(call.level))
 }
 
 /// With one vector of indices for all examples.
-fn with_shared_index(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+fn with_shared_index(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     shifted(call, first_rank(call), |name, tensor| match name {
         "index" => Ok(tensor.clone()),
         _ => tensor.padded_to(1)?.reveal(call.level),
@@ -60,7 +61,7 @@ fn spread(index: &Tensor, like: &Tensor, dim: i64) -> Result<Tensor> {
     index.to_dtype(DType::I64)?.reshape(&line)?.expand(&shape)
 }
 
-pub(in crate::ops) fn index_select(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_select(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let (source, dim, index): (&Tensor, i64, &Tensor) = call.args.unpack()?;
     if !index.has_level(call.level) {
         return with_shared_index(call);
@@ -70,7 +71,7 @@ pub(in crate::ops) fn index_select(call: Call<'_>) -> Result<Option<Vec<Value>>>
     Ok(Some(vec![if source.rank() == 0 { picked.reshape(&[])? } else { picked }.into()]))
 }
 
-pub(in crate::ops) fn index_add(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_add(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let (target, dim, index, source, alpha): (&Tensor, i64, &Tensor, &Tensor, Scalar) =
         call.args.unpack()?;
     if !index.has_level(call.level) {
@@ -90,7 +91,7 @@ pub(in crate::ops) fn index_add(call: Call<'_>) -> Result<Option<Vec<Value>>> {
 
 /// The example's number is one more index, in front. It declines masks, and a dimension that is
 /// skipped before the last index.
-pub(in crate::ops) fn index_put(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn index_put(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let (target, mut indices, values, accumulate): (&Tensor, Vec<Option<&Tensor>>, &Tensor, bool) =
         call.args.unpack()?;
     while indices.pop_if(|index| index.is_none()).is_some() {}

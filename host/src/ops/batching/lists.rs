@@ -2,7 +2,8 @@
 
 use crate::ops::foreach::{List, at_entry};
 use crate::ops::pointwise::Revealed;
-use crate::{Result, Value, router};
+use crate::ops::router;
+use crate::{Result, Value};
 
 #[cold]
 pub(in crate::ops) fn call(list: &List<'_>, count: usize) -> Result<Vec<Value>> {

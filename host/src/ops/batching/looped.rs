@@ -1,10 +1,11 @@
 //! Loop and stack: what vmap means, and what it does where no rule applies.
 
-use crate::error::{ensure, invalid};
+use opdock_base::{ensure, invalid};
+
+use crate::ops::value::map_tensors;
 use crate::ops::vmap::{Level, Randomness};
-use crate::ops::{Args, Operator};
-use crate::value::map_tensors;
-use crate::{Result, Tensor, Value, router};
+use crate::ops::{Args, Operator, router};
+use crate::{Result, Tensor, Value};
 
 /// Calls the operator for each example of one level.
 pub(super) fn call(

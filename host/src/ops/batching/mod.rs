@@ -19,24 +19,25 @@ pub(super) use lists::call as foreach;
 pub(crate) use looped::undone_on_failure;
 pub(super) use random::call as draw;
 
+use opdock_base::layout::Layout;
+
 use super::table::Definition;
-use super::{Args, Operator, Plan, Spec};
-use crate::layout::Layout;
+use super::{Args, Operator, OutputMeta, Plan};
 use crate::ops::vmap::{self, Level};
 use crate::{DType, Error, Result, Tensor, Value, custom};
 
 /// A valid call, and the innermost level of its tensors.
 #[derive(Clone, Copy)]
-pub(super) struct Call<'a> {
+pub(super) struct BatchedCall<'a> {
     operator: &'static Operator,
     args: Args<'a>,
     level: &'a Level,
     /// Of one example.
-    specs: &'a [Spec],
+    metas: &'a [OutputMeta],
 }
 
 /// Gives the results, in any strides and perhaps a wider dtype, or declines having written nothing.
-pub(super) type Rule = fn(Call<'_>) -> Result<Option<Vec<Value>>>;
+pub(super) type BatchingRule = fn(BatchedCall<'_>) -> Result<Option<Vec<Value>>>;
 
 #[cold]
 pub(super) fn call(operator: &'static Operator, args: Args<'_>) -> Result<Vec<Value>> {
@@ -48,10 +49,10 @@ pub(super) fn call(operator: &'static Operator, args: Args<'_>) -> Result<Vec<Va
             Definition::Custom => {
                 operator.scoped(args.device, || custom::batched(operator, args, &levels))?
             }
-            Definition::Planned(rule) | Definition::InPlace(rule) => {
+            Definition::Planned(meta_fn) | Definition::InPlace(meta_fn) => {
                 operator.check_arguments(args)?;
                 operator.mutated(args.values).try_for_each(|target| target.check_holds(&levels))?;
-                by_rule(operator, args, rule(args)?, &levels)?
+                by_rule(operator, args, meta_fn(args)?, &levels)?
             }
         };
         if let Some(results) = ruled {
@@ -74,16 +75,16 @@ fn by_rule(
     plan: Plan<'_>,
     levels: &[Level],
 ) -> Result<Option<Vec<Value>>> {
-    let (specs, device) = (&plan.specs[..], plan.device.unwrap_or(args.device));
-    let Some(level) = levels.last().filter(|_| !specs.iter().any(Spec::is_dynamic)) else {
+    let (metas, device) = (&plan.metas[..], plan.device.unwrap_or(args.device));
+    let Some(level) = levels.last().filter(|_| !metas.iter().any(OutputMeta::is_dynamic)) else {
         return Ok(None);
     };
-    let call = Call { operator, args, level, specs };
+    let call = BatchedCall { operator, args, level, metas };
     let on_meta = device.is_meta() && args.device.is_meta();
-    for rule in if on_meta { &[without_data as Rule] } else { operator.batching } {
+    for rule in if on_meta { &[without_data as BatchingRule] } else { operator.batching } {
         if let Some(results) = rule(call)? {
             let conformed =
-                specs.iter().zip(results).map(|(spec, it)| call.conform(spec, it, levels));
+                metas.iter().zip(results).map(|(meta, it)| call.conform(meta, it, levels));
             return conformed.collect::<Result<_>>().map(Some);
         }
     }
@@ -91,12 +92,12 @@ fn by_rule(
 }
 
 /// The one rule of the device `meta`, where a loop would only waste time.
-fn without_data(Call { args, specs, .. }: Call<'_>) -> Result<Option<Vec<Value>>> {
-    let results = specs.iter().map(|spec| spec.without_data(args.device, args.values));
+fn without_data(BatchedCall { args, metas, .. }: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
+    let results = metas.iter().map(|meta| meta.without_data(args.device, args.values));
     results.collect::<Result<_>>().map(Some)
 }
 
-impl<'a> Call<'a> {
+impl<'a> BatchedCall<'a> {
     fn tensors(self) -> impl Iterator<Item = &'a Tensor> {
         self.args.values.iter().flat_map(Value::tensors)
     }
@@ -120,8 +121,8 @@ impl<'a> Call<'a> {
         for (target, given) in mutated.filter(|(target, given)| !target.shares_storage(given)) {
             target.copy_(&self.split(given, target.shape())?)?;
         }
-        let results = self.specs.iter().zip(results).map(|(spec, result)| match (spec, &result) {
-            (Spec::Tensor { layout, .. }, Value::Tensor(tensor)) if !self.is_in_place() => {
+        let results = self.metas.iter().zip(results).map(|(meta, result)| match (meta, &result) {
+            (OutputMeta::Tensor { layout, .. }, Value::Tensor(tensor)) if !self.is_in_place() => {
                 self.split(tensor, layout.shape()).map(Value::Tensor)
             }
             _ => Ok(result),
@@ -140,17 +141,17 @@ impl<'a> Call<'a> {
     }
 
     /// Makes a rule's result what one example's call promises.
-    fn conform(self, spec: &Spec, result: Value, levels: &[Level]) -> Result<Value> {
-        match (spec, result) {
+    fn conform(self, meta: &OutputMeta, result: Value, levels: &[Level]) -> Result<Value> {
+        match (meta, result) {
             _ if self.is_in_place() => Ok(self.args.values[0].clone()),
-            (&Spec::Argument(index), _) => Ok(self.args.values[index].clone()),
-            (Spec::Tensor { layout, dtype }, Value::Tensor(tensor)) => {
+            (&OutputMeta::Argument(index), _) => Ok(self.args.values[index].clone()),
+            (OutputMeta::Tensor { layout, dtype }, Value::Tensor(tensor)) => {
                 self.conform_tensor(tensor, layout, *dtype, levels).map(Value::Tensor)
             }
-            (Spec::List(specs), Value::List(items)) => specs
+            (OutputMeta::List(metas), Value::List(items)) => metas
                 .iter()
                 .zip(items)
-                .map(|(spec, item)| self.conform(spec, item, levels))
+                .map(|(meta, item)| self.conform(meta, item, levels))
                 .collect(),
             _ => Ok(Value::None),
         }

@@ -1,16 +1,17 @@
 //! Matrix products, and convolutions whose weights differ from example to example.
 
-use super::Call;
+use opdock_base::layout::Dims;
+
+use super::BatchedCall;
 use super::leading::fold;
-use crate::layout::Dims;
-use crate::ops::Spec;
-use crate::value::read;
+use crate::ops::OutputMeta;
+use crate::ops::value::read;
 use crate::{Result, Tensor, Value};
 
 /// One broadcasting product. With a shared matrix on either side of a vector, it is a tall one.
-pub(in crate::ops) fn matmul(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn matmul(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let ((a, b), level): ((&Tensor, &Tensor), _) = (call.args.unpack()?, call.level);
-    let [Spec::Tensor { layout, .. }] = call.specs else { return Ok(None) };
+    let [OutputMeta::Tensor { layout, .. }] = call.metas else { return Ok(None) };
     let product = if !a.has_level(level) && a.rank() <= 2 && b.rank() == 1 {
         b.reveal(level)?.matmul(&a.t()?)?
     } else {
@@ -26,7 +27,7 @@ pub(in crate::ops) fn matmul(call: Call<'_>) -> Result<Option<Vec<Value>>> {
 }
 
 /// Each example becomes groups of its own in one convolution, or in its backward pass.
-pub(in crate::ops) fn grouped(call: Call<'_>) -> Result<Option<Vec<Value>>> {
+pub(in crate::ops) fn grouped(call: BatchedCall<'_>) -> Result<Option<Vec<Value>>> {
     let (Some(groups), size) = (call.slot(&["groups"]), call.level.size()) else { return Ok(None) };
     let mut values = call.arguments(|name, tensor| match name {
         "weight" | "bias" => fold(call, tensor),
@@ -42,8 +43,8 @@ pub(in crate::ops) fn grouped(call: Call<'_>) -> Result<Option<Vec<Value>>> {
     }
     let results = call.operator.call(call.args.device, values, &[])?;
     // The first holds images, and the others are the gradients of the weight and the bias.
-    let results = call.specs.iter().zip(results).enumerate().map(|(index, (spec, result))| {
-        let Spec::Tensor { layout, .. } = spec else { return Ok(result) };
+    let results = call.metas.iter().zip(results).enumerate().map(|(index, (meta, result))| {
+        let OutputMeta::Tensor { layout, .. } = meta else { return Ok(result) };
         let (mut shape, dim) = (Dims::from_slice(layout.shape()), usize::from(index == 0));
         shape.insert(dim, size);
         result.map_tensors(&mut |tensor| tensor.reshape(&shape)?.hide(call.level, dim as i64))

@@ -1,14 +1,15 @@
 //! Custom operators under vmap.
 
+use opdock_base::layout::{Dims, axis};
+use opdock_base::{ensure, invalid};
+
 use super::Function;
 use super::call::{caught, check_planned, detached};
 use super::catalog::{Body, Definition};
 use super::function::Erased;
-use crate::error::{ensure, invalid};
-use crate::layout::{Dims, axis};
+use crate::ops::value::map_tensors;
 use crate::ops::vmap::Level;
 use crate::ops::{Args, router, undone_on_failure, unless_batched};
-use crate::value::map_tensors;
 use crate::{Error, Operator, Result, Tensor, Value};
 
 type Hook = dyn Fn(BatchedInput) -> Result<Tensor> + Send + Sync;
@@ -136,9 +137,9 @@ impl Batched {
             .mutated(args.values)
             .try_for_each(|tensor| tensor.check_writable("an argument"))?;
         let fake = self.fake.as_ref().ok_or_else(|| invalid!("it has no batched fake function"))?;
-        let specs = definition.with_unknown_sizes(fake.fake(operator, args)?);
+        let metas = definition.with_unknown_sizes(fake.fake(operator, args)?);
         let results = if args.device.is_meta() {
-            specs.iter().map(|spec| spec.without_data(args.device, args.values)).collect()
+            metas.iter().map(|meta| meta.without_data(args.device, args.values)).collect()
         } else {
             router::guard_writes(operator.mutated(args.values), || {
                 // It has the batch axes before it, and so draws for each example.
@@ -147,7 +148,7 @@ impl Batched {
                 detached(router::with_open_levels(close, run)?, args.values)
             })
         }?;
-        check_planned(&specs, &results)?;
+        check_planned(&metas, &results)?;
         let results = results.iter().enumerate().map(|(index, result)| {
             match self.out_axes.as_ref().map_or(Some(0), |axes| axes[index]) {
                 Some(axis) => result.map_tensors(&mut |tensor| hidden(tensor, axis, levels)),
@@ -182,13 +183,13 @@ pub(crate) fn call(
     let definition = args.device.catalog().definition(operator)?;
     operator.check_arguments(args)?;
     operator.mutated(args.values).try_for_each(|target| target.check_holds(levels))?;
-    let specs = definition.fake.as_ref().map(|_| definition.specs(operator, args)).transpose()?;
+    let metas = definition.fake.as_ref().map(|_| definition.metas(operator, args)).transpose()?;
     let results = match (&definition.batched, &definition.body) {
         _ if definition.check_device(args.device).is_err() => return Ok(None),
         (Some(batched), _) => batched.run(&definition, operator, args, levels)?,
-        _ if args.device.is_meta() && specs.is_some() => {
+        _ if args.device.is_meta() && metas.is_some() => {
             let one =
-                specs.iter().flatten().map(|spec| spec.without_data(args.device, args.values));
+                metas.iter().flatten().map(|meta| meta.without_data(args.device, args.values));
             map_tensors(&one.collect::<Result<Vec<_>>>()?, |one| {
                 Tensor::allocate_batch(args.device, one.layout().clone(), one.dtype(), levels)
             })?
@@ -205,5 +206,5 @@ pub(crate) fn call(
         }
         _ => return Ok(None),
     };
-    specs.map_or(Ok(()), |specs| check_planned(&specs, &results)).map(|()| Some(results))
+    metas.map_or(Ok(()), |metas| check_planned(&metas, &results)).map(|()| Some(results))
 }

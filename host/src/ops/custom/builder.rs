@@ -1,11 +1,12 @@
 //! Describes a custom operator.
 
+use opdock_base::{ensure, invalid};
+
 use super::catalog::{Body, Definition, Fake};
 use super::schema::{self, Returns};
 use super::{Batched, Function};
-use crate::error::{ensure, invalid};
+use crate::ops::program::Expr;
 use crate::ops::symbols::{self, Pointwise};
-use crate::program::Expr;
 use crate::{Operator, Result};
 
 /// An operator for [`Runtime::define`](crate::Runtime::define), which checks all of it.

@@ -2,20 +2,19 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use opdock_base::{Decline, or_declined};
+use opdock_base::layout::Layout;
+use opdock_base::{Decline, ensure, invalid, or_declined};
 use rustc_hash::FxHashSet;
 
 use super::catalog::{Body, Definition, Fake};
 use super::function::Erased;
 use super::schema::Returns;
-use crate::error::{ensure, invalid};
-use crate::layout::Layout;
 use crate::ops::device::Purpose;
 use crate::ops::dispatch::Executed;
+use crate::ops::router::{self, host, native};
 use crate::ops::schema::Kind;
-use crate::ops::{Args, Plan, Spec};
-use crate::router::{self, host, native};
-use crate::value::map_tensors;
+use crate::ops::value::map_tensors;
+use crate::ops::{Args, OutputMeta, Plan};
 use crate::{DType, Device, Error, MemoryFormat, Operator, Result, Route, Tensor, Value};
 
 /// Runs a user's code, and makes its panic an error.
@@ -49,23 +48,23 @@ pub(crate) fn call(operator: &'static Operator, args: Args<'_>) -> Result<Vec<Va
     let definition = device.catalog().definition(operator)?;
     operator.check_arguments(args)?;
     operator.mutated(values).try_for_each(|tensor| tensor.check_writable("an argument"))?;
-    let specs = match definition.fake {
-        Some(_) => Some(definition.specs(operator, args)?),
+    let metas = match definition.fake {
+        Some(_) => Some(definition.metas(operator, args)?),
         // Only a kernel needs its outputs beforehand.
-        None => device.claim(operator.kernel).and_then(|_| definition.specs(operator, args).ok()),
+        None => device.claim(operator.kernel).and_then(|_| definition.metas(operator, args).ok()),
     };
-    router::guard_writes(operator.mutated(values), || match specs {
+    router::guard_writes(operator.mutated(values), || match metas {
         None => definition.run(operator, args),
-        Some(specs) => {
+        Some(metas) => {
             let defined = || match definition.owner() {
-                Some(owner) => run_restaged(operator, args, &specs, owner),
+                Some(owner) => run_restaged(operator, args, &metas, owner),
                 None => {
                     let results = definition.run(operator, args)?;
-                    check_planned(&specs, &results).map(|()| results)
+                    check_planned(&metas, &results).map(|()| results)
                 }
             };
             operator
-                .execute(Plan::new(specs.clone(), defined), None, args)
+                .execute(Plan::new(metas.clone(), defined), None, args)
                 .map(Executed::into_results)
         }
     })
@@ -83,14 +82,14 @@ impl Definition {
     }
 
     /// The results of a call, from its shapes, dtypes and numbers alone.
-    pub(super) fn specs(&self, operator: &Operator, args: Args<'_>) -> Result<Vec<Spec>> {
+    pub(super) fn metas(&self, operator: &Operator, args: Args<'_>) -> Result<Vec<OutputMeta>> {
         let function = match (&self.fake, &self.body) {
             (Some(Fake::Plugin(plugin, index)), _) => {
-                let specs = plugin.infer_outputs(*index, args.values)?;
+                let metas = plugin.infer_outputs(*index, args.values)?;
                 return match Returns::parse(operator.schema.returns) {
-                    Some(Returns::Tensors(count)) if count == specs.len() => Ok(specs),
-                    Some(Returns::List) if !specs.iter().any(Spec::is_dynamic) => {
-                        Ok(vec![Spec::List(specs)])
+                    Some(Returns::Tensors(count)) if count == metas.len() => Ok(metas),
+                    Some(Returns::List) if !metas.iter().any(OutputMeta::is_dynamic) => {
+                        Ok(vec![OutputMeta::List(metas)])
                     }
                     _ => Err(invalid!("the outputs of its shape rule do not fit its schema")),
                 };
@@ -98,17 +97,17 @@ impl Definition {
             (Some(Fake::Function(function)), _) | (None, Some(Body { function, .. })) => function,
             (None, None) => return Err(invalid!("it has no fake function")),
         };
-        function.fake(operator, args).map(|specs| self.with_unknown_sizes(specs))
+        function.fake(operator, args).map(|metas| self.with_unknown_sizes(metas))
     }
 
     /// What a fake function gave, without the extents that it cannot know.
-    pub(super) fn with_unknown_sizes(&self, mut specs: Vec<Spec>) -> Vec<Spec> {
+    pub(super) fn with_unknown_sizes(&self, mut metas: Vec<OutputMeta>) -> Vec<OutputMeta> {
         for &result in &self.sized_by_data {
-            if let Spec::Tensor { layout, dtype } = &specs[result] {
-                specs[result] = Spec::Dynamic { dtype: *dtype, rank: layout.rank() };
+            if let OutputMeta::Tensor { layout, dtype } = &metas[result] {
+                metas[result] = OutputMeta::Dynamic { dtype: *dtype, rank: layout.rank() };
             }
         }
-        specs
+        metas
     }
 
     fn run(&self, operator: &Operator, args: Args<'_>) -> Result<Vec<Value>> {
@@ -170,11 +169,13 @@ impl Erased {
     }
 
     /// Calls it on the device `meta`, and describes what it returns.
-    pub(super) fn fake(&self, operator: &Operator, args: Args<'_>) -> Result<Vec<Spec>> {
-        fn describe(value: &Value) -> Result<Spec> {
+    pub(super) fn fake(&self, operator: &Operator, args: Args<'_>) -> Result<Vec<OutputMeta>> {
+        fn describe(value: &Value) -> Result<OutputMeta> {
             match value.as_tensor() {
-                Some(tensor) => Spec::like(tensor, tensor.dtype()),
-                None => value.items().iter().map(describe).collect::<Result<_>>().map(Spec::List),
+                Some(tensor) => OutputMeta::like(tensor, tensor.dtype()),
+                None => {
+                    value.items().iter().map(describe).collect::<Result<_>>().map(OutputMeta::List)
+                }
             }
         }
         let device = args.device.meta()?;
@@ -189,18 +190,18 @@ impl Erased {
 }
 
 /// Refuses results that are not what the fake function gave.
-pub(super) fn check_planned(specs: &[Spec], results: &[Value]) -> Result<()> {
-    let (planned, given) = (specs.len(), results.len());
+pub(super) fn check_planned(metas: &[OutputMeta], results: &[Value]) -> Result<()> {
+    let (planned, given) = (metas.len(), results.len());
     ensure!(planned == given, "it returned {given} tensors, but its fake function {planned}");
-    for (spec, result) in specs.iter().zip(results) {
-        match (spec, result) {
-            (Spec::List(specs), list) => check_planned(specs, list.items())?,
-            (Spec::Tensor { layout, dtype }, Value::Tensor(tensor)) => ensure!(
+    for (meta, result) in metas.iter().zip(results) {
+        match (meta, result) {
+            (OutputMeta::List(metas), list) => check_planned(metas, list.items())?,
+            (OutputMeta::Tensor { layout, dtype }, Value::Tensor(tensor)) => ensure!(
                 (tensor.shape(), tensor.dtype()) == (layout.shape(), *dtype),
                 "it returned {tensor:?}, but its fake function {dtype} {:?}",
                 layout.shape()
             ),
-            (Spec::Dynamic { dtype, rank }, Value::Tensor(tensor)) => ensure!(
+            (OutputMeta::Dynamic { dtype, rank }, Value::Tensor(tensor)) => ensure!(
                 (tensor.rank(), tensor.dtype()) == (*rank, *dtype),
                 "it returned {tensor:?}, but its fake function {dtype} of rank {rank}"
             ),
@@ -225,12 +226,12 @@ pub(super) fn detached(results: Vec<Value>, arguments: &[Value]) -> Result<Vec<V
 fn run_restaged(
     operator: &Operator,
     Args { device, values, .. }: Args<'_>,
-    specs: &[Spec],
+    metas: &[OutputMeta],
     owner: &str,
 ) -> Result<Vec<Value>> {
     let refusal = |why| invalid!("only a kernel of the driver {owner} implements it, and {why}");
     let claim =
-        native::claim(device, operator, values, specs).map_err(|decline| match decline {
+        native::claim(device, operator, values, metas).map_err(|decline| match decline {
             Decline::NoKernel(_, dtype) => refusal(format!("{device} has none for {dtype}")),
             other => refusal(other.to_string()),
         })?;
@@ -239,7 +240,7 @@ fn run_restaged(
     }
     let copies =
         map_tensors(values, |tensor| tensor.converted(tensor.dtype(), MemoryFormat::Contiguous))?;
-    let results = or_declined(native::run((device, claim), operator, true, &copies, specs))?;
+    let results = or_declined(native::run((device, claim), operator, true, &copies, metas))?;
     let results = results.map_err(|_| refusal(format!("that of {device} declines this call")))?;
     let mut pairs = operator.mutated(values).zip(operator.mutated(&copies));
     pairs.try_for_each(|(original, copy)| original.copy_(copy)).map(|()| results)

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use opdock_base::invalid;
 use parking_lot::RwLock;
 
 use super::function::Erased;
 use super::{Batched, CustomOp};
-use crate::error::invalid;
 use crate::{Error, Operator, Plugin, Result};
 
 /// A function that computes an operator.

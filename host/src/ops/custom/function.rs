@@ -1,7 +1,8 @@
 //! Rust functions as implementations. Their types give a schema.
 
-use crate::error::invalid;
-use crate::value::{FromValue, IntoValues};
+use opdock_base::invalid;
+
+use crate::ops::value::{FromValue, IntoValues};
 use crate::{DType, Device, Result, Scalar, Tensor, Value};
 
 /// A function or closure that takes up to eight [`Argument`]s and returns [`Results`]. Annotate

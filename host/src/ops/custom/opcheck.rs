@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use opdock_base::ensure;
+
 use super::call::check_planned;
 use super::catalog::Definition;
-use crate::error::ensure;
 use crate::ops::Args;
+use crate::ops::value::map_tensors;
 use crate::ops::vmap::trial::{Trial, difference, effects};
-use crate::value::map_tensors;
 use crate::{Device, Operator, Result, Route, Tensor, Value};
 
 /// What came of one check.
@@ -164,12 +165,12 @@ impl Subject<'_> {
     }
 
     fn fake(&self, run: &Run) -> Verdict {
-        match self.definition.specs(self.operator, self.args) {
+        match self.definition.metas(self.operator, self.args) {
             Err(error) if self.definition.fake.is_none() => {
                 Verdict::Skipped(format!("it has none, and its composite fails on meta: {error}"))
             }
-            specs => {
-                verdict(specs.and_then(|specs| check_planned(&specs, &run.results)).map(|()| None))
+            metas => {
+                verdict(metas.and_then(|metas| check_planned(&metas, &run.results)).map(|()| None))
             }
         }
     }

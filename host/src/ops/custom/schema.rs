@@ -1,6 +1,7 @@
 //! The schemas of custom operators, which come from users and plugins and so are checked in full.
 
-use crate::error::{ensure, invalid};
+use opdock_base::{ensure, invalid};
+
 use crate::ops::schema::{Argument, Kind, Schema, split_list};
 use crate::ops::symbols;
 use crate::{Result, Value};

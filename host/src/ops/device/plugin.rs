@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use semver::Version;
 
 use crate::ops::router::native;
-use crate::ops::{Spec, custom, symbols};
+use crate::ops::{OutputMeta, custom, symbols};
 use crate::{Operator, Value};
 
 /// A driver that a [`Runtime`](crate::Runtime) can open devices of. It is never unloaded.
@@ -114,16 +114,16 @@ impl Plugin {
     }
 
     /// Runs the shape rule of the operator with that index.
-    pub(crate) fn infer_outputs(&self, index: usize, values: &[Value]) -> Result<Vec<Spec>> {
+    pub(crate) fn infer_outputs(&self, index: usize, values: &[Value]) -> Result<Vec<OutputMeta>> {
         let arguments = native::arguments(self.operators()[index], values);
-        let spec = |OutputInfo { dtype, shape, .. }| {
+        let meta = |OutputInfo { dtype, shape, .. }| {
             let dtype = dtype.ok_or_else(|| invalid!("its shape rule gave no dtype"))?;
             match shape.contains(&-1) {
-                true => Ok(Spec::Dynamic { dtype, rank: shape.len() }),
-                false => Spec::new(&shape, dtype),
+                true => Ok(OutputMeta::Dynamic { dtype, rank: shape.len() }),
+                false => OutputMeta::new(&shape, dtype),
             }
         };
-        self.0.driver.infer_outputs(index, &arguments)?.into_iter().map(spec).collect()
+        self.0.driver.infer_outputs(index, &arguments)?.into_iter().map(meta).collect()
     }
 }
 

@@ -2,16 +2,16 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
+use opdock_base::ensure;
+use opdock_base::promote::DTypes;
 use opdock_plugin::DType;
 
 use super::Typing::{Float, LikeSelf, Promoted};
 use super::entry::End::{High, Low};
 use super::entry::{Facts, Order};
 use super::{Entry, Term};
-use crate::error::ensure;
 use crate::ops::Table;
-use crate::program::Expr;
-use crate::promote::DTypes;
+use crate::ops::program::Expr;
 use crate::{Result, Scalar};
 
 const FLOATS: DTypes = DTypes::FLOATS;

@@ -1,15 +1,14 @@
 //! One call of a pointwise operator.
 
-use opdock_base::or_declined;
+use opdock_base::layout::{Dims, Overlap, broadcast};
+use opdock_base::{ensure, invalid, or_declined};
 use opdock_driver::Claim;
 use smallvec::SmallVec;
 
 use super::{Entry, Role, Signature, batched};
-use crate::error::{ensure, invalid};
-use crate::layout::{Dims, Overlap, broadcast};
+use crate::ops::router::{self, Group, Route};
 use crate::ops::table::Definition;
 use crate::ops::{Args, Operator};
-use crate::router::{self, Group, Route};
 use crate::{MemoryFormat, Result, Scalar, Tensor, Value};
 
 /// An argument of a pointwise operator. Those after the last one given take their defaults.

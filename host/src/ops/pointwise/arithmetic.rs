@@ -1,15 +1,15 @@
 //! Sums, products, quotients, powers and roundings.
 
+use opdock_base::ensure;
+use opdock_base::promote::DTypes;
 use opdock_plugin::DType;
 
 use super::Typing::{Float, FloatWithoutMode, Promoted};
 use super::entry::{Facts, Order};
 use super::{Entry, Term};
-use crate::error::ensure;
 use crate::ops::Table;
 use crate::ops::foreach::Naming;
-use crate::program::Expr;
-use crate::promote::DTypes;
+use crate::ops::program::Expr;
 use crate::{Result, Scalar};
 
 const NUMBERS: DTypes = DTypes::NUMBERS;

@@ -1,8 +1,9 @@
 //! Pointwise operators under vmap. The call is validated and typed as one example's, since a batch
 //! of 0-dimensional tensors promotes as they do. Its program then runs over the whole batch.
 
+use opdock_base::layout::Overlap;
+
 use super::{Checked, Entry, Term};
-use crate::layout::Overlap;
 use crate::ops::{router, vmap};
 use crate::{Result, Tensor};
 

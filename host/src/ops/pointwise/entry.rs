@@ -1,16 +1,16 @@
 //! How a pointwise operator is entered in the table.
 
+use opdock_base::ensure;
+use opdock_base::layout::Layout;
+use opdock_base::promote::DTypes;
 use opdock_plugin::DType;
 
 use super::Term;
 use super::signature::Signatures;
-use crate::error::ensure;
-use crate::layout::Layout;
+use crate::ops::program::Expr;
 use crate::ops::schema::{Argument, Kind, Schema};
 use crate::ops::table::{Definition, schema};
 use crate::ops::{Bound, Kernel, Table, foreach};
-use crate::program::Expr;
-use crate::promote::DTypes;
 use crate::{Result, Scalar, Tensor, Value};
 
 /// The most arguments of a pointwise operator.

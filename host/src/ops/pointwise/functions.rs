@@ -5,7 +5,7 @@ use std::f64::consts::LN_2;
 use super::Entry;
 use super::Typing::Float;
 use crate::ops::Table;
-use crate::program::Expr;
+use crate::ops::program::Expr;
 
 /// From here on, `e^-x` is lost beside `e^x` in every type.
 const ONE_SIDED: f64 = 20.0;

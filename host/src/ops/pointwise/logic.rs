@@ -1,5 +1,7 @@
 //! Comparisons, bits, and choices between values.
 
+use opdock_base::ensure;
+use opdock_base::promote::DTypes;
 use opdock_plugin::{DType, Type};
 
 use super::Typing::{LikeSelf, Predicate, Promoted};
@@ -7,11 +9,9 @@ use super::entry::End::{High, Low};
 use super::entry::{Facts, Order};
 use super::{Entry, Term};
 use crate::Result;
-use crate::error::ensure;
 use crate::ops::Table;
 use crate::ops::foreach::Naming;
-use crate::program::Expr;
-use crate::promote::DTypes;
+use crate::ops::program::Expr;
 
 pub(super) fn define(table: &mut Table) {
     let entries = [

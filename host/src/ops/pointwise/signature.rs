@@ -3,14 +3,14 @@
 use std::sync::OnceLock;
 
 use opdock_base::program::{Expr, Graph, Store, Traced};
+use opdock_base::promote::{Priority, can_cast, result_type};
+use opdock_base::{ensure, invalid};
 use opdock_plugin::program::InputKind;
 use opdock_plugin::{DType, Type};
 use smallvec::SmallVec;
 
 use super::entry::{Facts, MAX_SLOTS};
 use super::{Entry, Role, Term, Typing};
-use crate::error::{ensure, invalid};
-use crate::promote::{Priority, can_cast, result_type};
 use crate::{Result, Scalar};
 
 /// A byte for being in place, and one for each argument.

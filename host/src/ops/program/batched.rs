@@ -1,10 +1,10 @@
 //! Programs under vmap: the batch axes become leading dimensions of the inputs, for one launch.
 
+use opdock_base::ensure;
+use opdock_base::layout::{Dims, axes, broadcast};
+
 use super::builder::Source;
 use super::{Builder, Expr, Store};
-
-use crate::error::ensure;
-use crate::layout::{Dims, axes, broadcast};
 use crate::ops::vmap::{self, Level};
 use crate::{Result, Tensor};
 

@@ -2,16 +2,16 @@
 
 use std::cell::RefCell;
 
+use opdock_base::ensure;
+use opdock_base::layout::{Dims, Layout, axes, axis, broadcast};
+use opdock_driver::PROGRAMS;
 use opdock_plugin::program::InputKind;
 use opdock_plugin::{DType, Reduction, Type};
 use smallvec::SmallVec;
 
 use super::{Compiled, Expr, Graph, Store};
-use crate::error::ensure;
-use crate::layout::{Dims, Layout, axes, axis, broadcast};
-use crate::router::{self, Group, Operand};
+use crate::ops::router::{self, Group, Operand};
 use crate::{Device, Result, Scalar, Tensor};
-use opdock_driver::PROGRAMS;
 
 /// Makes [`Expr`]s from tensors on one device, and runs them.
 ///
@@ -211,7 +211,7 @@ impl Builder {
                 bound.shape = broadcast(&bound.shape, operand.layout().shape())?;
                 bound.inputs.push(operand);
             }
-            crate::layout::count(&bound.shape)?;
+            opdock_base::layout::count(&bound.shape)?;
             launch(bound)
         };
         if router::in_operator() {

@@ -5,6 +5,7 @@
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use opdock_base::{Error, Result};
@@ -40,10 +41,18 @@ struct Context {
     route: Cell<Route>,
     /// The next call is all that the running one does.
     single_step: Cell<bool>,
-    /// The addresses of the users' functions that this thread is inside of.
-    functions: RefCell<Vec<usize>>,
+    /// It is empty whenever the thread is in no user's code, so it needs no destructor, which would
+    /// make every access to the context check for one.
+    inside: ManuallyDrop<RefCell<Inside>>,
+}
+
+/// The user's code that a thread is inside of.
+#[derive(Clone, Default)]
+struct Inside {
+    /// The addresses of custom operators' functions.
+    functions: Vec<usize>,
     /// The calls of vmap that a random operator must heed, the outermost first.
-    levels: RefCell<Vec<Level>>,
+    levels: Vec<Level>,
 }
 
 thread_local! {
@@ -53,8 +62,7 @@ thread_local! {
             calls: Cell::new(0),
             route: Cell::new(Route::View),
             single_step: Cell::new(false),
-            functions: RefCell::new(Vec::new()),
-            levels: RefCell::new(Vec::new()),
+            inside: ManuallyDrop::new(RefCell::new(Inside { functions: Vec::new(), levels: Vec::new() })),
         }
     };
 }
@@ -194,17 +202,13 @@ pub(crate) fn single_step<T>(call: impl FnOnce() -> T) -> T {
 
 /// Runs the user's function at that address, unless this thread is already inside it.
 pub(crate) fn in_user_function<T>(address: usize, function: impl FnOnce() -> T) -> Option<T> {
-    if CONTEXT.with(|context| context.functions.borrow().contains(&address)) {
-        return None;
-    }
-    CONTEXT.with(|context| context.functions.borrow_mut().push(address));
-    let _leave = Finally(|| CONTEXT.with(|context| _ = context.functions.borrow_mut().pop()));
-    Some(function())
+    let is_new = CONTEXT.with(|context| !context.inside.borrow().functions.contains(&address));
+    is_new.then(|| inside(|inside| inside.functions.push(address), function))
 }
 
 /// The calls of vmap that a random operator must heed, the outermost first.
 pub(crate) fn open_levels() -> Vec<Level> {
-    CONTEXT.with(|context| context.levels.borrow().clone())
+    CONTEXT.with(|context| context.inside.borrow().levels.clone())
 }
 
 /// Runs `body` with the [`open_levels`] changed.
@@ -212,10 +216,14 @@ pub(crate) fn with_open_levels<T>(
     change: impl FnOnce(&mut Vec<Level>),
     body: impl FnOnce() -> T,
 ) -> T {
-    let mut levels = open_levels();
-    change(&mut levels);
-    let swap = |levels| CONTEXT.with(|context| context.levels.replace(levels));
-    let mut outer = swap(levels);
+    inside(|inside| change(&mut inside.levels), body)
+}
+
+fn inside<T>(change: impl FnOnce(&mut Inside), body: impl FnOnce() -> T) -> T {
+    let swap = |inside| CONTEXT.with(|context| context.inside.replace(inside));
+    let mut inner = CONTEXT.with(|context| context.inside.borrow().clone());
+    change(&mut inner);
+    let mut outer = swap(inner);
     let _restore = Finally(|| drop(swap(std::mem::take(&mut outer))));
     body()
 }

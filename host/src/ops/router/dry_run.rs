@@ -8,9 +8,10 @@ use opdock_base::{Decline, Result};
 use rustc_hash::FxHashMap;
 
 use super::{Route, caller, host};
+use crate::ops::definitions::core;
 use crate::ops::device::Purpose;
 use crate::ops::value::map_tensors;
-use crate::ops::{Args, Rule, Spec, core};
+use crate::ops::{Args, MetaFn, OutputMeta};
 use crate::{DType, Device, Tensor, Value};
 
 /// The host has faster kernels for whole operators than for their parts. So parts make trips of
@@ -21,29 +22,29 @@ const WHOLE_CALL_ADVANTAGE: usize = 4;
 /// Why a valid call with these results should take the host route as a whole, if it should.
 #[inline]
 pub(crate) fn reason_to_leave(
-    rule: Rule,
+    meta_fn: MetaFn,
     args: Args<'_>,
-    specs: &[Spec],
+    metas: &[OutputMeta],
 ) -> Result<Option<Decline>> {
     let dtypes = core::dtypes_on(args.device);
     let is_covered = |dtype| dtypes.contains(dtype);
     let stays = dtypes == DTypes::ALL
         || args.device.purpose() != Purpose::Application
         || (args.values.iter().flat_map(Value::tensors).map(Tensor::dtype))
-            .chain(specs.iter().filter_map(Spec::dtype))
+            .chain(metas.iter().filter_map(OutputMeta::dtype))
             .all(is_covered);
-    if stays { Ok(None) } else { dry_run(rule, args, specs) }
+    if stays { Ok(None) } else { dry_run(meta_fn, args, metas) }
 }
 
 #[inline(never)]
-fn dry_run(rule: Rule, args: Args<'_>, specs: &[Spec]) -> Result<Option<Decline>> {
+fn dry_run(meta_fn: MetaFn, args: Args<'_>, metas: &[OutputMeta]) -> Result<Option<Decline>> {
     let allowance = match args.device.queue().executor().is_strict() {
         true => 0,
-        false => host::bytes_moved(args.values, specs) / WHOLE_CALL_ADVANTAGE,
+        false => host::bytes_moved(args.values, metas) / WHOLE_CALL_ADVANTAGE,
     };
     let device = &*args.device.stand_in()?;
     let values = &without_data(args.values, device)?;
-    let plan = rule(Args { device, values, ..args })?;
+    let plan = meta_fn(Args { device, values, ..args })?;
     let checks_indices = args.device.settings().checks_indices();
     // Every read gives zeros here, so an error says nothing about the real call.
     let run = || {

@@ -5,7 +5,7 @@ use opdock_exec::{Trip, View, indexed_bytes};
 
 use super::{Route, caller, note};
 use crate::ops::value::{map_tensors, read};
-use crate::ops::{Args, Operator, Spec};
+use crate::ops::{Args, Operator, OutputMeta};
 use crate::{Device, Tensor, Value};
 
 /// How much of its first argument a call touches.
@@ -21,10 +21,10 @@ fn tensors(values: &[Value]) -> impl Iterator<Item = &Tensor> + Clone {
 }
 
 /// About the bytes that a trip moves for these arguments and results.
-pub(super) fn bytes_moved(values: &[Value], specs: &[Spec]) -> usize {
+pub(super) fn bytes_moved(values: &[Value], metas: &[OutputMeta]) -> usize {
     let arguments = tensors(values).filter(|tensor| tensor.numel() > 0);
     let arguments = arguments.map(|tensor| tensor.as_view().byte_span().len());
-    arguments.chain(specs.iter().map(Spec::bytes)).fold(0, usize::saturating_add)
+    arguments.chain(metas.iter().map(OutputMeta::bytes)).fold(0, usize::saturating_add)
 }
 
 /// Makes every `Device` argument name the device on which the call now runs.
@@ -34,11 +34,11 @@ pub(super) fn replace_devices(values: &mut [Value], device: &Device) {
     }
 }
 
-/// Runs a valid call of a built-in operator, whose results are `specs`.
+/// Runs a valid call of a built-in operator, whose results are `metas`.
 pub(crate) fn call(
     operator: &'static Operator,
     args: Args<'_>,
-    (specs, reach): (&[Spec], Reach),
+    (metas, reach): (&[OutputMeta], Reach),
     reason: &Decline,
 ) -> Result<Vec<Value>> {
     let (Args { device, values, .. }, caller) = (args, &caller());
@@ -50,9 +50,9 @@ pub(crate) fn call(
     };
     let others = &values[usize::from(indexed.is_some())..];
     let table_bytes = || indexed.map_or(0, |[table, index]| indexed_bytes(table, index));
-    let bytes = || bytes_moved(others, specs).saturating_add(table_bytes());
+    let bytes = || bytes_moved(others, metas).saturating_add(table_bytes());
     let Some(mut trip) = device.flush().leave(caller, reason, bytes)? else {
-        return specs.iter().map(|spec| spec.without_data(device, values)).collect();
+        return metas.iter().map(|meta| meta.without_data(device, values)).collect();
     };
     let images = mirror(&mut trip, args)?;
     tensors(others).try_for_each(|tensor| trip.fetch(tensor.as_view()))?;

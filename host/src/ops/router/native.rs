@@ -6,7 +6,7 @@ use opdock_exec::{Argument, KernelOperands, SizedOutput};
 
 use super::{caller, note};
 use crate::ops::value::FromValue;
-use crate::ops::{Operator, Spec};
+use crate::ops::{Operator, OutputMeta};
 use crate::{DType, Device, Tensor, Value};
 
 /// A value as a kernel is given it. `is_integers` tells an `int[]` from other lists.
@@ -39,16 +39,16 @@ pub(crate) fn claim<'d>(
     device: &'d Device,
     operator: &Operator,
     values: &[Value],
-    specs: &[Spec],
+    metas: &[OutputMeta],
 ) -> std::result::Result<&'d Claim, Decline> {
     let first = values.iter().flat_map(Value::tensors).map(Tensor::dtype).next();
-    let dtype = first.or_else(|| specs.iter().find_map(Spec::dtype));
+    let dtype = first.or_else(|| metas.iter().find_map(OutputMeta::dtype));
     let claim =
         device.claim(operator.kernel).filter(|it| dtype.is_some_and(|dtype| it.takes(dtype)));
     claim.ok_or(Decline::NoKernel(operator.name(), dtype.unwrap_or(DType::F32)))
 }
 
-/// Runs a driver's kernel on a valid call of `operator`, and gives a result for each of `specs`.
+/// Runs a driver's kernel on a valid call of `operator`, and gives a result for each of `metas`.
 ///
 /// Without `mutates` the kernel only reads its arguments, as when it serves a derived in-place form.
 pub(crate) fn run(
@@ -56,18 +56,18 @@ pub(crate) fn run(
     operator: &Operator,
     mutates: bool,
     values: &[Value],
-    specs: &[Spec],
+    metas: &[OutputMeta],
 ) -> Attempt<Vec<Value>> {
     if values.iter().flat_map(Value::tensors).any(|tensor| tensor.device() != device) {
         return Err(Decline::Operands.into());
     }
     let executor = device.flush();
     let (mut outputs, mut sized) = (Vec::new(), Vec::new());
-    for spec in specs.iter().filter(|spec| !matches!(spec, Spec::Argument(_))) {
-        if let Spec::Dynamic { dtype, .. } = *spec {
+    for meta in metas.iter().filter(|meta| !matches!(meta, OutputMeta::Argument(_))) {
+        if let OutputMeta::Dynamic { dtype, .. } = *meta {
             sized.push(SizedOutput { index: outputs.len(), dtype, view: None });
         }
-        outputs.push(spec.allocate(device, claim.info.strided)?);
+        outputs.push(meta.allocate(device, claim.info.strided)?);
     }
     let declared = operator.schema.arguments.iter().enumerate();
     let operands = KernelOperands {
@@ -78,9 +78,9 @@ pub(crate) fn run(
     note(executor.run_kernel(&caller(), claim, operands, &mut sized)?);
 
     let (mut outputs, mut sized) = (outputs.into_iter(), sized.into_iter());
-    let results = specs.iter().map(|spec| match *spec {
-        Spec::Argument(index) => Ok(values[index].clone()),
-        Spec::Dynamic { rank, .. } => {
+    let results = metas.iter().map(|meta| match *meta {
+        OutputMeta::Argument(index) => Ok(values[index].clone()),
+        OutputMeta::Dynamic { rank, .. } => {
             outputs.next();
             sized.next().map_or(Ok(Value::None), |output| sized_result(device, output, rank))
         }

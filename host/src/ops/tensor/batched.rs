@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
-use crate::error::ensure;
-use crate::layout::{Dims, Layout};
+use opdock_base::ensure;
+use opdock_base::layout::{Dims, Layout};
+
 use crate::ops::vmap::Level;
 use crate::{DType, Device, Error, Result, Tensor};
 

@@ -1,6 +1,7 @@
 //! Reductions, matrix products and concatenation as methods.
 
-use crate::error::invalid;
+use opdock_base::invalid;
+
 use crate::ops::{call, call_on};
 use crate::{DType, Device, Result, Scalar, Tensor};
 

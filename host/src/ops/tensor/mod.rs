@@ -17,10 +17,10 @@ use opdock_plugin::DType;
 
 pub use pointwise::Operand;
 
-use crate::error::ensure;
-use crate::layout::{self, Layout, Overlap};
 use crate::ops::router::caller;
 use crate::{Device, MemoryFormat, Result, Scalar};
+use opdock_base::ensure;
+use opdock_base::layout::{self, Layout, Overlap};
 
 /// A view of a storage on a device.
 ///

@@ -1,11 +1,10 @@
 //! Moving elements between the host's memory and devices.
 
 use opdock_base::element::{self, Element};
-use opdock_base::zeroed;
+use opdock_base::layout::Layout;
+use opdock_base::{ensure, zeroed};
 use opdock_plugin::DType;
 
-use crate::error::ensure;
-use crate::layout::Layout;
 use crate::ops::router::caller;
 use crate::{Device, MemoryFormat, Result, Scalar, Tensor};
 

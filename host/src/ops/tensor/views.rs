@@ -1,9 +1,9 @@
 //! Views, and the copies that change a tensor's layout or dtype.
 
+use opdock_base::invalid;
+use opdock_base::layout::Layout;
 use opdock_plugin::DType;
 
-use crate::error::invalid;
-use crate::layout::Layout;
 use crate::{MemoryFormat, Result, Tensor};
 
 impl Tensor {

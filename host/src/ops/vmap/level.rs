@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
+use opdock_base::ensure;
+
 use super::Randomness;
-use crate::error::ensure;
 use crate::{Result, Tensor, Value};
 
 /// Orders the levels. One call of vmap may take tensors of several runtimes, and none owns it.

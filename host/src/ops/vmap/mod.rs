@@ -8,8 +8,9 @@ pub(crate) mod trial;
 
 pub(crate) use level::{Level, is_batched, levels};
 
-use crate::error::{ensure, invalid};
-use crate::layout::{Dims, axis};
+use opdock_base::layout::{Dims, axis};
+use opdock_base::{ensure, invalid};
+
 use crate::ops::router::with_open_levels;
 use crate::{Result, Tensor};
 

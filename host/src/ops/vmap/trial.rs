@@ -1,7 +1,7 @@
 //! Compares an operator under vmap with the loop that defines it, for opcheck and the tests.
 
 use super::{Randomness, vmap_list_with};
-use crate::value::map_tensors;
+use crate::ops::value::map_tensors;
 use crate::{DType, Device, Operator, Result, Scalar, Tensor, Value};
 
 /// One way to batch a call.
@@ -66,7 +66,12 @@ impl Trial {
         Tensor::stack(parts, self.axis_in(parts[0].rank() + 1))
     }
 
-    fn looped(&self, depth: usize, tensors: Vec<Tensor>, call: &Call<'_>) -> Result<Vec<Tensor>> {
+    fn looped(
+        &self,
+        depth: usize,
+        tensors: Vec<Tensor>,
+        call: &Example<'_>,
+    ) -> Result<Vec<Tensor>> {
         let Some((size, mask)) = self.levels.get(depth) else { return call(tensors) };
         let example = |index| {
             let parts = tensors.iter().zip(mask).map(|(tensor, &batched)| match batched {
@@ -80,7 +85,12 @@ impl Trial {
         (0..examples[0].len()).map(|at| Tensor::stack(&column(at), self.out_axis())).collect()
     }
 
-    fn mapped(&self, depth: usize, tensors: Vec<Tensor>, call: &Call<'_>) -> Result<Vec<Tensor>> {
+    fn mapped(
+        &self,
+        depth: usize,
+        tensors: Vec<Tensor>,
+        call: &Example<'_>,
+    ) -> Result<Vec<Tensor>> {
         let Some((_, mask)) = self.levels.get(depth) else { return call(tensors) };
         let inputs = tensors.iter().zip(mask);
         let inputs =
@@ -97,7 +107,7 @@ impl Trial {
     }
 }
 
-type Call<'a> = dyn Fn(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a;
+type Example<'a> = dyn Fn(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a;
 
 /// Tensors that differ from one another, yet are likely to be valid where this one is: its elements
 /// are rotated, and floats shrunk a little.

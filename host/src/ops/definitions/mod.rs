@@ -1,0 +1,29 @@
+//! The entries of all operators that are not pointwise, by family.
+
+pub(super) mod core;
+mod dense;
+mod detection;
+mod indexing;
+mod indices;
+mod memory;
+mod nn;
+mod norm;
+mod optimizers;
+mod random;
+mod sparse;
+
+use super::{Table, pointwise};
+
+pub(super) fn define(table: &mut Table) {
+    core::define(table);
+    pointwise::define(table);
+    memory::define(table);
+    dense::define(table);
+    indexing::define(table);
+    detection::define(table);
+    sparse::define(table);
+    norm::define(table);
+    nn::define(table);
+    optimizers::define(table);
+    random::define(table);
+}
