@@ -1,7 +1,9 @@
 //! What a driver declares, as it travels from the process that has loaded it.
 
 use opdock::certificate::Subject;
-use opdock::{DType, Device, KernelInfo};
+use opdock::internal::testing;
+use opdock::{DType, KernelInfo};
+use opdock_driver::{Device, ProgramClaim};
 use opdock_plugin::Type;
 use opdock_plugin::program::Opcode;
 use serde::{Deserialize, Serialize};
@@ -78,7 +80,7 @@ impl Declared {
 impl Description {
     pub(crate) fn of(device: &Device) -> opdock::Result<Self> {
         let info = device.info();
-        let programs = device.programs().map(|programs| {
+        let programs = device.claims().programs().map(|ProgramClaim { info: programs, .. }| {
             let mut kernel = KernelInfo::new(PROGRAMS, DType::ALL)
                 .strided()
                 .in_place()
@@ -96,11 +98,12 @@ impl Description {
                 max_instructions: programs.max_instructions.unwrap_or(usize::MAX),
             }
         });
+        let kernels = device.claims().kernels().iter();
         let half = info.memory.unwrap_or(MODEST_MEMORY) / 2;
         Ok(Self {
-            subject: Subject::of(device)?,
+            subject: testing::subject(device)?,
             dtypes: info.dtypes.clone(),
-            kernels: device.kernels().map(|kernel| Declared::new(kernel, &info.dtypes)).collect(),
+            kernels: kernels.map(|claim| Declared::new(&claim.info, &info.dtypes)).collect(),
             programs,
             largest: info.max_allocation.map_or(half, |bytes| bytes.min(half)),
             flushes_subnormals: info.flushes_subnormals,

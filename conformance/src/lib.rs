@@ -13,9 +13,11 @@
 //!
 //! To follow a case, read `generate`, `oracle`, `worker`, `judge` and `shrink`, in that order.
 
+mod assemble;
 mod case;
 mod count;
 mod description;
+mod device;
 mod generate;
 mod judge;
 mod memory;

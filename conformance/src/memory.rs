@@ -1,11 +1,14 @@
 //! Checks of the memory functions. Each runs beside the driver, against a model of its buffers.
 
+use std::rc::Rc;
+
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fastrand::Rng;
-use opdock::internal::{self, Attempt};
-use opdock::{DType, Device, Error, Tensor};
+use opdock_base::Error;
+use opdock_driver::Buffer;
 use serde::{Deserialize, Serialize};
 
+use crate::device::{Attempt, Device};
 use crate::generate::mix;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -63,20 +66,19 @@ pub(crate) fn scenarios(
 }
 
 impl Scenario {
-    /// `open` opens the same device anew.
-    pub(crate) fn run(
-        self,
-        device: &Device,
-        open: &(dyn Fn() -> opdock::Result<Device> + Sync),
-    ) -> Result<Attempt> {
-        device.empty_pool();
+    pub(crate) fn run(self, device: &Device) -> Result<Attempt> {
+        device.release();
         match self.check {
             Check::Sequence => self.sequence(device)?,
             Check::Threads => std::thread::scope(|scope| {
                 let threads = [0, 1, 2, 3, 4].map(|index| {
                     let own = Self { seed: mix((self.seed, index)), ..self };
                     scope.spawn(move || {
-                        own.sequence(&if index < 3 { device.clone() } else { open()? })
+                        if index < 3 {
+                            own.sequence(device)
+                        } else {
+                            own.sequence(&device.reopen()?)
+                        }
                     })
                 });
                 threads.into_iter().try_for_each(|thread| {
@@ -88,20 +90,27 @@ impl Scenario {
             Check::Leak => self.leak(device)?,
             // The host never asks for more than the largest buffer that a driver declares.
             Check::Impossible => {
-                let bytes =
-                    device.info().max_allocation.map_or(self.size, |largest| largest.min(1 << 28));
-                let given = internal::try_allocate(device, bytes)
-                    .context("`allocate` must succeed or be out of memory")?;
+                let bytes = device
+                    .driver
+                    .info()
+                    .max_allocation
+                    .map_or(self.size, |largest| largest.min(1 << 28));
+                let given = match device.driver.allocate(bytes) {
+                    Err(Error::OutOfMemory { .. }) => false,
+                    other => other
+                        .map(|_| true)
+                        .context("`allocate` must succeed or be out of memory")?,
+                };
                 ensure!(!given || bytes < self.size, "it claims to have allocated {bytes} bytes");
                 Self { size: 100, steps: 20, ..self }.sequence(device)?;
             }
         }
-        device.busy_time()?;
+        device.read_busy_time()?;
         Ok(Ok(device.synchronize()?))
     }
 
     fn sequence(self, device: &Device) -> Result<()> {
-        let (random, mut live) = (&mut Rng::with_seed(self.seed), Vec::<Mirrored>::new());
+        let (random, mut live) = (&mut Rng::with_seed(self.seed), Vec::<Mirrored<'_>>::new());
         for step in 0..self.steps {
             let (index, other) =
                 (random.usize(..live.len().max(1)), random.usize(..live.len().max(1)));
@@ -113,11 +122,10 @@ impl Scenario {
                 // With any work on it still in flight.
                 0..=2 => {
                     live.swap_remove(index);
-                    device.empty_pool();
                     Ok(())
                 }
                 3..=5 => live[index].upload(random),
-                6 | 7 if internal::copies(device) => copy(&mut live, index, other, random),
+                6 | 7 if device.driver.copies() => copy(&mut live, index, other, random),
                 _ => live[index].verify(range(random, live[index].model.len())),
             };
             done.with_context(|| format!("in step {step}"))?;
@@ -132,12 +140,11 @@ impl Scenario {
         let random = &mut Rng::with_seed(self.seed);
         let far = Mirrored::new(device, self.size.max(2 * WINDOW) - WINDOW / 2, WINDOW, random)?;
         // An offset that wraps lands here.
-        let mut live =
-            vec![Mirrored { start: 0, model: vec![0; WINDOW], tensor: far.tensor.clone() }, far];
+        let mut live = vec![Mirrored { start: 0, model: vec![0; WINDOW], ..far.clone() }, far];
         live[0].write(0..WINDOW, random)?;
         for step in 0..self.steps {
             live[step % 2].upload(random)?;
-            if internal::copies(device) {
+            if device.driver.copies() {
                 copy(&mut live, step % 2, 1 - step % 2, random)?;
             }
             live.iter().try_for_each(|buffer| buffer.verify(range(random, WINDOW)))?;
@@ -147,15 +154,12 @@ impl Scenario {
 
     /// A leak shows as the end of the device's memory, or as growth of this process.
     fn leak(self, device: &Device) -> Result<()> {
-        let info = device.info();
+        let info = device.driver.info();
         let limits =
             [info.memory.map(|bytes| bytes / 16), info.max_allocation, Some(self.size / 64)];
         let block = limits.into_iter().flatten().min().unwrap_or(1).clamp(1, 1 << 28);
-        let cycle = || -> opdock::Result<()> {
-            let buffer = Tensor::empty(device, &[block as i64], DType::U8)?;
-            internal::upload(&buffer.narrow(0, 0, 1)?, &[1])?;
-            drop(buffer);
-            device.empty_pool();
+        let cycle = || -> opdock_base::Result<()> {
+            device.upload(&device.allocate(block)?, 0, &[1])?;
             device.synchronize()
         };
         // A driver may keep a few freed buffers for itself.
@@ -186,8 +190,10 @@ fn mapped_bytes() -> Result<usize> {
 }
 
 /// The end of a buffer, and what it should hold.
-struct Mirrored {
-    tensor: Tensor,
+#[derive(Clone)]
+struct Mirrored<'a> {
+    device: &'a Device,
+    buffer: Rc<Buffer>,
     start: usize,
     model: Vec<u8>,
 }
@@ -204,15 +210,16 @@ fn range(random: &mut Rng, length: usize) -> Range {
     }
 }
 
-impl Mirrored {
-    fn new(device: &Device, start: usize, length: usize, random: &mut Rng) -> Result<Self> {
-        let tensor = Tensor::empty(device, &[(start + length) as i64], DType::U8)?;
-        let mut buffer = Self { tensor, start, model: vec![0; length] };
-        buffer.write(0..length, random).map(|()| buffer)
+impl<'a> Mirrored<'a> {
+    fn new(device: &'a Device, start: usize, length: usize, random: &mut Rng) -> Result<Self> {
+        let buffer = device.allocate(start.saturating_add(length))?.into();
+        let mut mirrored = Self { device, buffer, start, model: vec![0; length] };
+        mirrored.write(0..length, random).map(|()| mirrored)
     }
 
-    fn view(&self, range: &Range) -> opdock::Result<Tensor> {
-        self.tensor.narrow(0, (self.start + range.start) as i64, range.len() as i64)
+    /// Where a range of the model starts on the device.
+    fn place(&self, range: &Range) -> (&Buffer, usize) {
+        (&self.buffer, self.start + range.start)
     }
 
     fn upload(&mut self, random: &mut Rng) -> Result<()> {
@@ -225,7 +232,7 @@ impl Mirrored {
         let mut source = vec![0; skew + range.len()];
         random.fill(&mut source);
         self.model[range.clone()].copy_from_slice(&source[skew..]);
-        internal::upload(&self.view(&range)?, &source[skew..])?;
+        self.device.upload(&self.buffer, self.start + range.start, &source[skew..])?;
         // An upload has read its source when it returns.
         source.fill(0xee);
         std::hint::black_box(source);
@@ -236,8 +243,8 @@ impl Mirrored {
         const GUARD: [u8; 67] = [0xa5; _];
         let mut target = [&GUARD, &vec![GUARD[0]; range.len()][..], &GUARD].concat();
         let inside = GUARD.len()..GUARD.len() + range.len();
-        internal::download(&self.view(&range)?, &mut target[inside.clone()])?;
-        let (first, size) = (self.start + range.start, self.tensor.numel());
+        let (first, size) = (self.start + range.start, self.buffer.bytes());
+        self.device.download(&self.buffer, first, &mut target[inside.clone()])?;
         let what =
             format!("a download of {} bytes from byte {first} of a buffer of {size}", range.len());
         ensure!(
@@ -259,13 +266,16 @@ impl Mirrored {
 }
 
 /// Copies a range to another buffer, or within one. The driver may decline.
-fn copy(live: &mut [Mirrored], to: usize, from: usize, random: &mut Rng) -> Result<()> {
+fn copy(live: &mut [Mirrored<'_>], to: usize, from: usize, random: &mut Rng) -> Result<()> {
     let (mut target, mut source) =
         (range(random, live[to].model.len()), range(random, live[from].model.len()));
     let apart = if to == from { target.start.abs_diff(source.start) } else { usize::MAX };
     let length = target.len().min(source.len()).min(apart);
     (target.end, source.end) = (target.start + length, source.start + length);
-    if length > 0 && internal::copy(&live[to].view(&target)?, &live[from].view(&source)?)?.is_ok() {
+    let device = live[to].device;
+    if length > 0
+        && device.copy(live[to].place(&target), live[from].place(&source), length)?.is_ok()
+    {
         let bytes = live[from].model[source].to_vec();
         live[to].model[target].copy_from_slice(&bytes);
     }

@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
+use opdock::DType;
 use opdock::certificate::{Certificate, Claim, Level, MEMORY};
-use opdock::{DType, internal};
+use opdock::internal::testing;
 use parking_lot::Mutex;
 
 use crate::case::PROGRAMS;
@@ -70,7 +71,7 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
         score.claims.insert((MEMORY.into(), None), claim(MEMORY, None, None));
     }
     let known = |declared: &&Declared| {
-        declared.name == PROGRAMS || internal::operator_of(&declared.name).is_some()
+        declared.name == PROGRAMS || testing::operator_of(&declared.name).is_some()
     };
     for declared in driver.declared().filter(known) {
         for dtype in declared

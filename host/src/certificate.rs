@@ -119,6 +119,10 @@ impl std::fmt::Display for Level {
 impl Subject {
     /// The identity of an open device. It reads the plugin's file.
     pub fn of(device: &Device) -> Result<Self> {
+        Self::of_driver(device.driver())
+    }
+
+    pub(crate) fn of_driver(device: &opdock_driver::Device) -> Result<Self> {
         let plugin = device.plugin();
         Ok(Self {
             driver: plugin.name().to_owned(),

@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use opdock::internal::{self, framework};
+use opdock::internal::framework;
 use opdock::{DType, MAX_RANK, MemoryFormat, Tensor};
 use pyo3::exceptions::{PyRuntimeError, PyTypeError};
 use pyo3::prelude::*;
@@ -103,7 +103,7 @@ pub(crate) fn upload(target: &Object<'_>, source: &Object<'_>) -> PyResult<()> {
     let Some((span, address)) = spans(target, source)? else { return Ok(()) };
     // SAFETY: these bytes lie within `source`, which the caller holds.
     let bytes = unsafe { slice::from_raw_parts(address, span.numel() as usize) };
-    target.py().detach(|| internal::upload(&span, bytes)).map_err(raise)
+    target.py().detach(|| framework::upload(&span, bytes)).map_err(raise)
 }
 
 /// Overwrites the span of a CPU tensor, gaps included.

@@ -2,12 +2,17 @@
 
 use std::ops::Deref;
 
+use anyhow::{Context, Result, ensure};
+use opdock::Scalar;
+use opdock::internal::testing::plain;
+use opdock_base::layout::Layout;
+use opdock_driver::Strided;
 use opdock_plugin::program::{Input, InputKind, Instruction, Malformed, Opcode, Output, Program};
 use opdock_plugin::{DType, Reduction, Type};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-use super::View;
+use super::{Case, View};
 use crate::names::Name;
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,6 +45,70 @@ impl Operand {
     pub(crate) fn view_mut(&mut self) -> Option<&mut View> {
         if let Self::Tensor(view) = self { Some(view) } else { None }
     }
+}
+
+impl Group {
+    fn check(&self, case: &Case, program: &Program) -> Result<()> {
+        let Self { shape, reduced, operands, scalars } = self;
+        let kept = |dim: usize| {
+            if reduced.unbounded_shr(dim as u32) & 1 == 1 { 1 } else { shape[dim] }
+        };
+        let inputs = program.inputs().iter().map(|input| {
+            let dtype = (input.kind != InputKind::Position).then_some(input.dtype);
+            (dtype, if input.kind == InputKind::Uniform { Vec::new() } else { shape.clone() }, true)
+        });
+        let outputs = (program.outputs().iter())
+            .map(|output| (Some(output.dtype), (0..shape.len()).map(kept).collect(), false));
+        let fits = inputs.chain(outputs).zip(operands).all(|((dtype, wanted, read), operand)| {
+            let stored = |view: &View| case.storages.get(view.storage).map(|it| it.dtype);
+            let shaped = |view: &View| view.shape == wanted || (read && view.shape.is_empty());
+            operand.view().map_or(dtype.is_none(), |view| stored(view) == dtype && shaped(view))
+        });
+        let whole = shape.iter().all(|&extent| extent > 0) && (*reduced != 0) == program.reduces();
+        let complete = operands.len() == program.inputs().len() + program.outputs().len()
+            && scalars.len() == program.scalar_count();
+        ensure!(fits && whole && complete, "a group does not fit the program");
+        Ok(())
+    }
+}
+
+/// Lends the groups of a launch in a driver's form, in which `place` has put each view.
+pub(crate) fn with_groups<T: Strided, R>(
+    case: &Case,
+    (program, groups): (&Program, &[Group]),
+    place: impl Fn(&View) -> Result<T>,
+    launch: impl FnOnce(&[opdock_driver::Group<'_, T>]) -> R,
+) -> Result<R> {
+    enum Placed<T> {
+        View(T),
+        Position(Layout),
+    }
+    let mut placed = Vec::new();
+    for group in groups {
+        group.check(case, program)?;
+        for operand in &group.operands {
+            placed.push(match operand {
+                Operand::Tensor(view) => Placed::View(place(view)?),
+                Operand::Position { position, strides } => {
+                    Placed::Position(Layout::affine(&group.shape, strides, *position)?)
+                }
+            });
+        }
+    }
+    let mut placed = placed.iter().map(|placed| match placed {
+        Placed::View(view) => view.into(),
+        Placed::Position(layout) => opdock_driver::Operand::position(layout),
+    });
+    let groups = groups.iter().map(|Group { shape, reduced, operands, scalars }| {
+        let scalars = scalars.iter().map(|json| match plain::read_element(json)? {
+            Scalar::Float(real) => Some(real.to_bits()),
+            integer => Some(integer.to_i64() as u64),
+        });
+        let scalars = scalars.collect::<Option<_>>().context("a scalar is not a number")?;
+        let operands = placed.by_ref().take(operands.len()).collect();
+        Ok(opdock_driver::Group { shape, operands, scalars, reduced: *reduced })
+    });
+    Ok(launch(&groups.collect::<Result<Vec<_>>>()?))
 }
 
 impl Deref for Code {

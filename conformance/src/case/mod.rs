@@ -7,13 +7,14 @@ mod tiled;
 
 use std::collections::BTreeMap;
 
-use opdock::internal::{self, Use};
-use opdock::{DType, Operator};
+use anyhow::{Context, Result};
+use opdock::internal::testing::{self, Use, plain};
+use opdock::{DType, Operator, Tensor, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-pub(crate) use launch::{Code, Group, Operand};
-pub(crate) use run::{Observation, Uploaded, observe};
+pub(crate) use launch::{Code, Group, Operand, with_groups};
+pub(crate) use run::{Observation, observe};
 pub(crate) use storage::{Block, Gap, Storage, number};
 pub(crate) use tiled::observe_tiled;
 
@@ -98,7 +99,27 @@ impl View {
     }
 }
 
+/// The arguments of a call in the schema's order, with the tensor that is given for each view.
+pub(crate) fn values(
+    operator: &Operator,
+    args: &BTreeMap<String, Argument>,
+    tensor: &impl Fn(&View) -> Result<Tensor>,
+) -> Result<Vec<Value>> {
+    let names = testing::form(operator).parameters.into_iter().map(|parameter| parameter.name);
+    names
+        .map(|name| args.get(name).with_context(|| format!("{name} is missing"))?.value(tensor))
+        .collect()
+}
+
 impl Argument {
+    fn value(&self, tensor: &impl Fn(&View) -> Result<Tensor>) -> Result<Value> {
+        match self {
+            Self::Tensor(view) => tensor(view).map(Value::from),
+            Self::List(items) => items.iter().map(|item| item.value(tensor)).collect(),
+            Self::Plain(json) => Ok(plain::read(json)?),
+        }
+    }
+
     pub(crate) fn views(&self) -> Vec<&View> {
         match self {
             Self::Tensor(view) => vec![view],
@@ -148,7 +169,7 @@ impl Call {
                 outputs.filter_map(Operand::view).collect()
             }
             Self::Kernel { op, args, outputs } => {
-                let forms = Operator::named(op).map(internal::form);
+                let forms = Operator::named(op).map(testing::form);
                 let mutated = (forms.into_iter().flat_map(|form| form.parameters))
                     .filter(|parameter| parameter.usage == Use::Mutated)
                     .filter_map(|parameter| args.get(parameter.name));

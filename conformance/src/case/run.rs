@@ -1,15 +1,22 @@
-//! Puts a case on a device, and runs it there.
+//! Puts a case on the device under test, and runs it there.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::LazyLock;
 
-use anyhow::{Context, Result, ensure};
-use opdock::internal::{self, Attempt, Launch, Place, plain};
-use opdock::{DType, Device, Operator, Scalar, Tensor, Value};
-use opdock_plugin::program::InputKind;
+use anyhow::{Context, Result};
+use opdock::internal::testing::{self, KernelResult, Use};
+use opdock::{Operator, Runtime, Tensor};
+use opdock_base::layout::Layout;
+use opdock_driver::{Buffer, KernelOperands};
 use serde::{Deserialize, Serialize};
 
-use super::{Argument, Block, Call, Case, Code, Group, Operand, Storage, View};
+use super::{Argument, Block, Call, Case, Storage, View, values, with_groups};
+use crate::device::{Attempt, Device, Region, SizedOutput};
+
+/// Holds tensors without data, from whose shapes the operator table says how a kernel is called.
+static META: LazyLock<opdock::Device> =
+    LazyLock::new(|| Runtime::new().device("meta").expect("every runtime has it"));
 
 /// What a driver left behind.
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -20,134 +27,116 @@ pub(crate) struct Observation {
     pub(crate) sized: Vec<Vec<Block>>,
 }
 
-/// The storages of a case on a device.
-pub(crate) struct Uploaded<'a> {
+/// The storages of a case on a device, with their gaps.
+struct Uploaded<'a> {
     case: &'a Case,
     device: &'a Device,
-    pub(crate) storages: Vec<Tensor>,
-    /// Whether the storages have their gaps.
-    spread: bool,
+    buffers: Vec<Buffer>,
 }
 
-/// The ranges of bytes that lie side by side on the device, each with its view there.
-fn pieces(storage: &Storage, tensor: &Tensor, spread: bool) -> Result<Vec<(Range<usize>, Tensor)>> {
+/// The ranges of a storage's bytes before and after its gap, each with its offset on the device.
+fn pieces(storage: &Storage) -> [(Range<usize>, usize); 2] {
     let (length, size) = (storage.len() as i64, storage.dtype.size());
-    let cut = storage.gap.filter(|_| spread).map_or(length, |gap| gap.at.clamp(0, length));
-    let ranges = [0..cut, cut..length].into_iter().filter(|range| !range.is_empty());
-    let piece = |Range { start, end }: Range<i64>| {
-        let view =
-            tensor.narrow(0, if spread { storage.place(start) } else { start }, end - start)?;
-        Ok((start as usize * size..end as usize * size, view))
-    };
-    ranges.map(piece).collect()
+    let cut = storage.gap.map_or(length, |gap| gap.at.clamp(0, length));
+    [0..cut, cut..length].map(|Range { start, end }| {
+        (
+            start as usize * size..end as usize * size,
+            (storage.place(start) as usize).saturating_mul(size),
+        )
+    })
 }
 
 impl<'a> Uploaded<'a> {
-    pub(crate) fn new(case: &'a Case, device: &'a Device, spread: bool) -> Result<Self> {
-        let mut storages = Vec::new();
-        for storage in &case.storages {
-            let length = storage.len() as i64;
-            let length = if spread { storage.place(length) } else { length };
-            let tensor = Tensor::empty(device, &[length], storage.dtype)?;
-            for (bytes, piece) in pieces(storage, &tensor, spread)? {
-                internal::upload(&piece, &storage.bytes[bytes])?;
+    fn new(case: &'a Case, device: &'a Device) -> Result<Self> {
+        let upload = |storage: &Storage| {
+            anyhow::ensure!(storage.gap.is_none_or(|gap| gap.length >= 0), "a gap is negative");
+            let length = storage.place(storage.len() as i64) as usize;
+            let buffer = device.allocate(length.saturating_mul(storage.dtype.size()))?;
+            for (bytes, offset) in pieces(storage) {
+                device.upload(&buffer, offset, &storage.bytes[bytes])?;
             }
-            storages.push(tensor);
-        }
-        Ok(Self { case, device, storages, spread })
+            Ok(buffer)
+        };
+        Ok(Self { case, device, buffers: case.storages.iter().map(upload).collect::<Result<_>>()? })
     }
 
-    pub(crate) fn tensor(&self, view: &View) -> Result<Tensor> {
-        let tensor = self.storages.get(view.storage).context("a view has no storage")?;
-        let storage = &self.case.storages[view.storage];
-        let place = |position| if self.spread { storage.place(position) } else { position };
+    fn storage(&self, view: &View) -> Result<&Storage> {
+        self.case.storages.get(view.storage).context("a view has no storage")
+    }
+
+    fn region(&self, view: &View) -> Result<Region<'_>> {
+        let storage = self.storage(view)?;
+        let offset = storage.place(view.offset);
         let strides = view.shape.iter().zip(&view.strides).map(|(&extent, &stride)| match extent {
             1 => stride,
-            _ => place(view.offset + stride) - place(view.offset),
+            _ => storage.place(view.offset + stride) - offset,
         });
-        Ok(tensor.as_strided(&view.shape, &strides.collect::<Vec<_>>(), place(view.offset))?)
+        let layout = Layout::new(&view.shape, &strides.collect::<Vec<_>>(), offset)?;
+        Region::new(&self.buffers[view.storage], layout, storage.dtype)
     }
 
-    pub(crate) fn value(&self, argument: &Argument) -> Result<Value> {
-        match argument {
-            Argument::Tensor(view) => self.tensor(view).map(Value::from),
-            Argument::List(items) => items.iter().map(|item| self.value(item)).collect(),
-            Argument::Plain(json) => Ok(plain::read(json)?),
+    fn output(&self, output: &Argument) -> Result<opdock_driver::Argument<'static, Region<'_>>> {
+        use opdock_driver::Argument::{Absent, List, Tensor};
+        match output {
+            Argument::Tensor(view) => self.region(view).map(Tensor),
+            Argument::List(items) => {
+                items.iter().map(|item| self.output(item)).collect::<Result<_>>().map(List)
+            }
+            Argument::Plain(_) => Ok(Absent),
         }
     }
 
-    /// In the schema's order.
-    pub(crate) fn arguments(
+    fn run_kernel(
         &self,
         operator: &Operator,
+        kernel: (&str, u32),
         args: &BTreeMap<String, Argument>,
-    ) -> Result<Vec<Value>> {
-        let names = internal::form(operator).parameters.into_iter().map(|parameter| parameter.name);
-        names
-            .map(|name| self.value(args.get(name).context(format!("{name} is missing"))?))
-            .collect()
-    }
-
-    pub(crate) fn launch(&self, program: &Code, groups: &[Group], variant: u32) -> Result<Attempt> {
-        let mut launches = Vec::new();
-        for Group { shape, reduced, operands, scalars } in groups {
-            let kept = |dim: usize| {
-                if reduced.unbounded_shr(dim as u32) & 1 == 1 { 1 } else { shape[dim] }
-            };
-            let inputs = program.inputs().iter().map(|input| {
-                let dtype = (input.kind != InputKind::Position).then_some(input.dtype);
-                (
-                    dtype,
-                    if input.kind == InputKind::Uniform { Vec::new() } else { shape.clone() },
-                    true,
-                )
-            });
-            let outputs = (program.outputs().iter())
-                .map(|output| (Some(output.dtype), (0..shape.len()).map(kept).collect(), false));
-            let fits =
-                inputs.chain(outputs).zip(operands).all(|((dtype, wanted, read), operand)| {
-                    let stored = |view: &View| self.storages.get(view.storage).map(Tensor::dtype);
-                    let shaped =
-                        |view: &View| view.shape == wanted || (read && view.shape.is_empty());
-                    operand
-                        .view()
-                        .map_or(dtype.is_none(), |view| stored(view) == dtype && shaped(view))
-                });
-            let whole =
-                shape.iter().all(|&extent| extent > 0) && (*reduced != 0) == program.reduces();
-            ensure!(fits && whole, "a group does not fit the program");
-            let operands = operands.iter().map(|operand| match operand {
-                Operand::Tensor(view) => self.tensor(view).map(Place::Tensor),
-                Operand::Position { position, strides } => {
-                    Ok(Place::Position(*position, strides.clone()))
-                }
-            });
-            let scalars = scalars.iter().map(|json| match plain::read_element(json)? {
-                Scalar::Float(real) => Some(real.to_bits()),
-                integer => Some(integer.to_i64() as u64),
-            });
-            launches.push(Launch {
-                shape,
-                reduced: *reduced,
-                operands: operands.collect::<Result<_>>()?,
-                scalars: scalars.collect::<Option<_>>().context("a scalar is not a number")?,
-            });
+        outputs: &[Argument],
+    ) -> Result<Attempt<Vec<SizedOutput>>> {
+        let blank = |view: &View| Ok(Tensor::empty(&META, &view.shape, self.storage(view)?.dtype)?);
+        let mut values = values(operator, args, &blank)?;
+        let results = testing::kernel_results(operator, &META, &values)?;
+        let mut operands =
+            KernelOperands { arguments: Vec::new(), mutated: Vec::new(), outputs: Vec::new() };
+        for (parameter, argument) in testing::kernel_arguments(operator, &mut values)? {
+            let regions = args[parameter.name].views().into_iter().map(|view| self.region(view));
+            let mut regions = regions.collect::<Result<Vec<_>>>()?.into_iter();
+            operands
+                .mutated
+                .extend((parameter.usage == Use::Mutated).then_some(operands.arguments.len()));
+            operands
+                .arguments
+                .push(argument.map(&mut |_| regions.next().expect("each tensor has a view")));
         }
-        Ok(internal::launch(self.device, program, variant, &launches)?)
+        let mut sized = Vec::new();
+        for (place, output) in outputs.iter().enumerate() {
+            match results.get(place) {
+                Some(KernelResult::Argument) => continue,
+                Some(&KernelResult::Sized { dtype, rank }) => {
+                    let index = operands.outputs.len();
+                    sized.push(SizedOutput { index, dtype, shape: vec![0; rank], buffer: None });
+                }
+                _ => {}
+            }
+            operands.outputs.push(self.output(output)?);
+        }
+        Ok(self.device.run_kernel(operator.name(), kernel, &operands, &mut sized)?.map(|()| sized))
     }
 
     /// Gives the results whose size the kernel chose.
-    fn submit(&self, call: &Call, variant: u32) -> Result<Attempt<Vec<Value>>> {
+    fn submit(&self, call: &Call, variant: u32) -> Result<Attempt<Vec<SizedOutput>>> {
         match call {
             Call::Launch { program, groups } => {
-                Ok(self.launch(program, groups, variant)?.map(|()| Vec::new()))
+                let attempt = with_groups(
+                    self.case,
+                    (program, groups),
+                    |view| self.region(view),
+                    |groups| self.device.launch(program, variant, groups),
+                );
+                Ok(attempt??.map(|()| Vec::new()))
             }
             Call::Kernel { op, args, outputs } => {
-                let operator = Operator::named(op)?;
-                let arguments = self.arguments(operator, args)?;
-                let outputs = outputs.iter().map(|output| self.value(output));
-                let outputs = outputs.collect::<Result<Vec<_>>>()?;
-                Ok(internal::run_kernel(operator, self.device, variant, &arguments, &outputs)?)
+                self.run_kernel(Operator::named(op)?, (call.kernel(), variant), args, outputs)
             }
         }
     }
@@ -160,54 +149,51 @@ pub(crate) fn observe(
     variant: u32,
     first: usize,
 ) -> Result<Attempt<Observation>> {
-    let uploaded = Uploaded::new(case, device, true)?;
-    let mut sized = vec![Vec::new(); case.calls.len()];
+    let (uploaded, mut sized) = (Uploaded::new(case, device)?, Vec::new());
+    sized.resize_with(case.calls.len(), Vec::new);
     for index in (0..case.calls.len()).map(|index| (first + index) % case.calls.len()) {
         match uploaded.submit(&case.calls[index], variant)? {
             Ok(results) => sized[index] = results,
             Err(declined) => return Ok(Err(declined)),
         }
     }
-    let mut tensors: Vec<Option<Tensor>> = uploaded.storages.into_iter().map(Some).collect();
-    if case.release {
-        release(case, device, &mut tensors)?;
-    }
+    let mut buffers: Vec<Option<Buffer>> = uploaded.buffers.into_iter().map(Some).collect();
+    // Freeing these might wait for the device, so they outlive the downloads.
+    let _scribbled = case.release.then(|| release(case, device, &mut buffers)).transpose()?;
 
     // The last output comes first, since it is the likeliest to be still in flight.
     let mut storages = Vec::new();
-    for (storage, tensor) in case.storages.iter().zip(&tensors).rev() {
-        let download = |tensor| {
+    for (storage, buffer) in case.storages.iter().zip(&buffers).rev() {
+        let download = |buffer| {
             let mut after = Storage::new(storage.dtype, vec![0; storage.bytes.len()]);
-            for (bytes, piece) in pieces(storage, tensor, true)? {
-                internal::download(&piece, &mut after.bytes[bytes])?;
+            for (bytes, offset) in pieces(storage) {
+                device.download(buffer, offset, &mut after.bytes[bytes])?;
             }
             anyhow::Ok(after)
         };
-        storages.push(tensor.as_ref().map(download).transpose()?);
+        storages.push(buffer.as_ref().map(download).transpose()?);
     }
     storages.reverse();
     device.synchronize()?;
-    let blocks = |results: &Vec<Value>| {
-        results.iter().flat_map(Value::tensors).map(Block::download).collect()
+    let block = |SizedOutput { dtype, shape, buffer, .. }| {
+        let mut bytes = opdock_base::zeroed(shape.iter().product::<i64>() as usize * dtype.size())?;
+        buffer.map(|buffer| device.download(&buffer, 0, &mut bytes)).transpose()?;
+        Ok(Block { shape, elements: Storage::new(dtype, bytes) })
     };
-    let sized = sized.iter().map(blocks).collect::<opdock::Result<_>>()?;
-    Ok(Ok(Observation { storages, sized }))
+    let sized = sized.into_iter().map(|results| results.into_iter().map(block).collect());
+    Ok(Ok(Observation { storages, sized: sized.collect::<Result<_>>()? }))
 }
 
 /// Frees the inputs and the programs, and scribbles on the buffers that take their place. The last
-/// input is used again instead, as the host's pool would use it.
-fn release(case: &Case, device: &Device, tensors: &mut [Option<Tensor>]) -> Result<()> {
+/// input is used again instead, as the host's pool would use it. Gives all that it scribbled on.
+fn release(case: &Case, device: &Device, buffers: &mut [Option<Buffer>]) -> Result<Vec<Buffer>> {
     let written: Vec<usize> = case.writes().map(|view| view.storage).collect();
     let read_only = || (0..case.storages.len()).filter(|index| !written.contains(index));
-    let reused = read_only().filter_map(|index| tensors[index].take()).last();
-    internal::release_programs(device);
-    device.empty_pool();
-    if let Some(tensor) = reused {
-        internal::upload(&tensor, &vec![0x55; tensor.numel() as usize * tensor.dtype().size()])?;
+    let reused = read_only().filter_map(|index| buffers[index].take()).last();
+    device.release();
+    if let Some(buffer) = &reused {
+        device.upload(buffer, 0, &vec![0x55; buffer.bytes()])?;
     }
-    let scribbles = read_only().map(|index| {
-        let junk = vec![0x55; case.storages[index].bytes.len()];
-        Tensor::from_bytes(device, &junk, &[junk.len() as i64], DType::U8)
-    });
-    Ok(scribbles.collect::<opdock::Result<Vec<_>>>().map(drop)?)
+    let junk = |index: usize| device.store(&vec![0x55; case.storages[index].bytes.len()]);
+    Ok(read_only().map(junk).chain(reused.map(Ok)).collect::<opdock::Result<_>>()?)
 }

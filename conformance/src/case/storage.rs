@@ -1,8 +1,8 @@
 //! Elements in the suite's own memory.
 
-use opdock::internal::arithmetic::{decode, encode};
-use opdock::internal::plain;
+use opdock::internal::testing::plain;
 use opdock::{DType, Scalar, Tensor};
+use opdock_driver::reference::arithmetic::{decode, encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_bytes::{ByteBuf, Bytes};
 use serde_json::Value as Json;

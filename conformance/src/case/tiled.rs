@@ -1,10 +1,9 @@
 //! Runs a short pointwise case at a length that the oracle could not afford.
 
 use anyhow::Result;
-use opdock::Device;
-use opdock::internal::Attempt;
 
 use super::{Call, Case, Observation, Storage, observe};
+use crate::device::{Attempt, Device};
 
 /// Repeats every operand `case.tiles` times. Each tile must end as the short case would, so it
 /// gives the different tiles as outcomes of that.

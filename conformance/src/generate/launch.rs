@@ -1,6 +1,6 @@
 //! The groups of a launch.
 
-use opdock::internal::plain;
+use opdock::internal::testing::plain;
 use opdock_plugin::program::{InputKind, Opcode, Program};
 use opdock_plugin::{DType, Type};
 use serde_json::Value as Json;

@@ -18,10 +18,12 @@ use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 
 use fastrand::Rng;
-use opdock::{DType, Operator, internal};
+use opdock::internal::testing;
+use opdock::{DType, Operator};
 use opdock_plugin::program::Program;
 use rustc_hash::FxBuildHasher;
 
+use crate::assemble::assemble;
 use crate::case::{Case, PROGRAMS};
 use crate::description::{Declared, Description};
 use data::Palette;
@@ -110,7 +112,7 @@ pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Ba
         batches.push(Batch { declared, callee, dtypes, styles, seed });
     };
     for declared in &driver.kernels {
-        let Some(operator) = internal::operator_of(&declared.name) else { continue };
+        let Some(operator) = testing::operator_of(&declared.name) else { continue };
         let (operands, pointwise) = operator::operands(operator);
         for (index, &dtype) in declared.dtypes.iter().enumerate() {
             let huge = (pointwise || declared.name.starts_with("core::")) && thorough && index == 0;
@@ -256,12 +258,9 @@ impl Batch<'_> {
     pub(crate) fn parts(&self) -> Vec<Self> {
         let Callee::Program(whole) = &self.callee else { return Vec::new() };
         let part = |output| {
-            let (program, ..) = internal::assemble(
-                whole.instructions(),
-                whole.inputs(),
-                std::slice::from_ref(output),
-            )
-            .ok()?;
+            let (program, ..) =
+                assemble(whole.instructions(), whole.inputs(), std::slice::from_ref(output))
+                    .ok()?;
             let (dtypes, styles) = (sketch::dtypes(&program), self.styles.clone());
             Some(Self { callee: Callee::Program(program), dtypes, styles, ..*self })
         };

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::iter::zip;
 
-use opdock::internal::{self, Form, Steering, Use, plain};
+use opdock::internal::testing::{self, Form, Steering, Use, plain};
 use opdock::{DType, Operator, Scalar, Tensor, Value};
 
 use super::data::{self, Palette};
@@ -15,7 +15,7 @@ use crate::oracle;
 
 /// About how many operands a kernel has, and whether it is pointwise.
 pub(super) fn operands(operator: &Operator) -> (usize, bool) {
-    let Form { parameters, pointwise, .. } = internal::form(operator);
+    let Form { parameters, pointwise, .. } = testing::form(operator);
     let read =
         parameters.iter().filter(|at| matches!(at.usage, Use::Read | Use::Mutated | Use::Operand));
     let schema = operator.schema();
@@ -36,7 +36,7 @@ impl Draw<'_> {
         operator: &'static Operator,
         dtype: DType,
     ) -> Option<Call> {
-        let (form, name) = (internal::form(operator), operator.name());
+        let (form, name) = (testing::form(operator), operator.name());
         let mut values = if let Some(core) = name.strip_prefix("core::") {
             self.core_arguments(core, dtype)?
         } else if form.pointwise {
@@ -109,7 +109,7 @@ impl Draw<'_> {
         dtype: DType,
         values: &[Value],
     ) -> Option<Call> {
-        let outputs = internal::outputs(operator, &oracle::device(), dtype, values).ok()?;
+        let outputs = testing::outputs(operator, &oracle::device(), dtype, values).ok()?;
         let mut tensors = values.iter().chain(&outputs).flat_map(Value::tensors);
         if tensors.any(|tensor| tensor.rank() > self.declared.max_rank) {
             return None;
@@ -128,13 +128,8 @@ impl Draw<'_> {
         let elements = &|dtype, count| {
             self.style.palette.elements(&mut random.borrow_mut(), dtype, count).bytes
         };
-        internal::sample(
-            operator,
-            &oracle::device(),
-            dtype,
-            Steering { seed, size, long, elements },
-        )
-        .ok()
+        testing::sample(operator, &oracle::device(), dtype, Steering { seed, size, long, elements })
+            .ok()
     }
 
     /// The sample's options, with tensors of one shape.

@@ -1,7 +1,7 @@
 //! Cases of several calls.
 
 use opdock::Operator;
-use opdock::internal::{self, Use};
+use opdock::internal::testing::{self, Use};
 use opdock_plugin::program::{Instruction, Opcode, Program};
 use serde_json::Value as Json;
 
@@ -84,7 +84,7 @@ fn numbers(call: &mut Call) -> Vec<&mut Json> {
         }
         Call::Kernel { op, args, .. } => {
             let parameters = Operator::named(op)
-                .map_or(Vec::new(), |operator| internal::form(operator).parameters);
+                .map_or(Vec::new(), |operator| testing::form(operator).parameters);
             let counts = |name: &str| {
                 parameters
                     .iter()

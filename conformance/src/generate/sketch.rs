@@ -1,9 +1,10 @@
 //! Writes programs within what a driver declares.
 
-use opdock::internal;
+use opdock_driver::reference::arithmetic::literal;
 use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
 use opdock_plugin::{DType, Reduction, Type};
 
+use crate::assemble::assemble;
 use crate::description::Limits;
 
 /// Instructions in any order, some of which no output may need.
@@ -65,7 +66,7 @@ impl<'a> Sketch<'a> {
 
     /// `word` is rounded or wrapped to the type.
     pub(super) fn constant(&mut self, ty: Type, word: u64) -> u32 {
-        self.push(Opcode::Constant, ty, &[], internal::arithmetic::literal(ty, word))
+        self.push(Opcode::Constant, ty, &[], literal(ty, word))
     }
 
     pub(super) fn cast(&mut self, value: u32, ty: Type) -> u32 {
@@ -97,8 +98,7 @@ impl<'a> Sketch<'a> {
 
     /// The program, if the driver takes it whole.
     pub(super) fn finish(&self) -> Option<Program> {
-        let (program, ..) =
-            internal::assemble(&self.instructions, &self.inputs, &self.outputs).ok()?;
+        let (program, ..) = assemble(&self.instructions, &self.inputs, &self.outputs).ok()?;
         let Limits { declared, opcodes, types, reductions, max_operands, max_instructions, .. } =
             self.limits;
         let known = |at: &Instruction| opcodes.contains(&at.opcode) && types.contains(&at.ty);

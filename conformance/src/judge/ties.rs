@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter::zip;
 
-use opdock::internal::arithmetic::sort_order;
+use opdock_driver::reference::arithmetic::sort_order;
 
 use crate::case::{Argument, Call, Case, Observation, Storage, View};
 use crate::oracle::{Expectation, Interval};

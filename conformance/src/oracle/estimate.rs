@@ -1,6 +1,6 @@
 //! A value of the reference, with all that a correct driver may give in its place.
 
-use opdock::internal::arithmetic::{decode, encode};
+use opdock_driver::reference::arithmetic::{decode, encode};
 use opdock_plugin::{DType, Type};
 
 use super::Interval;

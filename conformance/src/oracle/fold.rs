@@ -1,6 +1,6 @@
 //! The bounds of a reduction, whatever its order.
 
-use opdock::internal::arithmetic::{combine, identity};
+use opdock_driver::reference::arithmetic::{combine, identity};
 use opdock_plugin::program::Opcode;
 use opdock_plugin::{DType, Reduction, Type};
 

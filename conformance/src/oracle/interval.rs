@@ -1,6 +1,6 @@
 //! Sets of floating-point values.
 
-use opdock::internal::arithmetic::{decode, encode};
+use opdock_driver::reference::arithmetic::{decode, encode};
 use opdock_plugin::DType;
 
 /// The numbers from `low` to `high`, in an order that puts -0 below 0, and perhaps NaN.

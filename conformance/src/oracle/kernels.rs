@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use opdock::internal::arithmetic::sort_order;
+use opdock_driver::reference::arithmetic::sort_order;
 use opdock_plugin::program::Opcode;
 use opdock_plugin::{
     DType, Error, Kernel, KernelCall, KernelInfo, Reduction, Result, Tensor, Type,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use opdock::internal::arithmetic::{decode, encode};
+use opdock_driver::reference::arithmetic::{decode, encode};
 use opdock_plugin::DType;
 use parking_lot::Mutex;
 

@@ -16,7 +16,8 @@ mod tests;
 
 use std::cell::RefCell;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context as _, anyhow, ensure};
+use opdock::internal::{framework, testing};
 use opdock::{Device, Operator, Runtime, Tensor, Value};
 use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{
@@ -28,7 +29,7 @@ pub(crate) use estimate::Estimate;
 pub(crate) use interval::{Format, Interval};
 pub(crate) use rules::{Freedom, REDUCED_PRECISION, Rules};
 
-use crate::case::{Argument, Block, Call, Case, Storage, Uploaded};
+use crate::case::{Argument, Block, Call, Case, Storage, View, values, with_groups};
 use memory::Buffer;
 
 const DRIVER: Table = driver_table!("oracle", Oracle: Kernels + Programs);
@@ -85,6 +86,27 @@ impl Expected {
     }
 }
 
+/// The storages of a case on a device of the host, without their gaps.
+struct Tensors(Vec<Tensor>);
+
+impl Tensors {
+    fn new(case: &Case, device: &Device) -> opdock::Result<Self> {
+        let upload = |storage: &Storage| {
+            let tensor = Tensor::empty(device, &[storage.len() as i64], storage.dtype)?;
+            if !storage.bytes.is_empty() {
+                framework::upload(&tensor, &storage.bytes)?;
+            }
+            Ok(tensor)
+        };
+        case.storages.iter().map(upload).collect::<opdock::Result<_>>().map(Self)
+    }
+
+    fn get(&self, view: &View) -> anyhow::Result<Tensor> {
+        let storage = self.0.get(view.storage).context("a view has no storage")?;
+        Ok(storage.as_strided(&view.shape, &view.strides, view.offset)?)
+    }
+}
+
 /// The calling thread's oracle, which also serves to hold samples.
 pub(crate) fn device() -> Device {
     DEVICE.with(Device::clone)
@@ -93,18 +115,22 @@ pub(crate) fn device() -> Device {
 /// It is an error if the case is invalid, or has no one right answer.
 pub(crate) fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
     let device = device();
-    let uploaded = Uploaded::new(case, &device, false)?;
+    let uploaded = Tensors::new(case, &device)?;
     STATE.set(State { rules, ..State::default() });
     let mut sized = Vec::new();
     for call in &case.calls {
         sized.push(match call {
             Call::Launch { program, groups } => {
-                uploaded.launch(program, groups, 0)?.map_err(|reason| anyhow!(reason))?;
+                let place = |view: &View| Ok(testing::view(&uploaded.get(view)?));
+                let attempt = with_groups(case, (program, groups), place, |groups| {
+                    testing::launch(&device, program, groups)
+                });
+                opdock_base::or_declined(attempt?)?.map_err(|reason| anyhow!("{reason}"))?;
                 Vec::new()
             }
             Call::Kernel { op, args, outputs } => {
-                let results = device.call(op, &uploaded.arguments(Operator::named(op)?, args)?)?;
-                deliver(&uploaded, results, outputs)?
+                let arguments = values(Operator::named(op)?, args, &|view| uploaded.get(view))?;
+                deliver(&uploaded, device.call(op, &arguments)?, outputs)?
             }
         });
     }
@@ -112,12 +138,12 @@ pub(crate) fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
     let all =
         |tensors: &Vec<Tensor>| tensors.iter().map(Expected::of).collect::<opdock::Result<_>>();
     let sized = sized.iter().map(all).collect::<opdock::Result<_>>()?;
-    Ok(Expectation { storages: all(&uploaded.storages)?, sized, rules })
+    Ok(Expectation { storages: all(&uploaded.0)?, sized, rules })
 }
 
 /// Copies each result to its output, and gives those whose size the kernel chooses.
 fn deliver(
-    uploaded: &Uploaded<'_>,
+    uploaded: &Tensors,
     results: Vec<Value>,
     outputs: &[Argument],
 ) -> anyhow::Result<Vec<Tensor>> {
@@ -127,13 +153,13 @@ fn deliver(
         let views = output.views();
         if views.is_empty() {
             let is_new =
-                |tensor: &&Tensor| !uploaded.storages.iter().any(|old| old.shares_storage(tensor));
+                |tensor: &&Tensor| !uploaded.0.iter().any(|old| old.shares_storage(tensor));
             sized.extend(result.tensors().filter(is_new).cloned());
             continue;
         }
         ensure!(views.len() == result.tensors().count(), "an output does not fit its result");
         for (tensor, view) in result.tensors().zip(views) {
-            let target = uploaded.tensor(view)?;
+            let target = uploaded.get(view)?;
             let fits = (target.shape(), target.dtype()) == (tensor.shape(), tensor.dtype());
             ensure!(fits, "an output ({target:?}) does not fit its result ({tensor:?})");
             target.copy_(tensor)?;

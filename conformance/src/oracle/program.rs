@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use opdock::internal::arithmetic::{literal, operation};
+use opdock_driver::reference::arithmetic::{literal, operation};
 use opdock_plugin::program::{Instruction, Opcode, Program};
 use opdock_plugin::{Group, Operand, Reduction, Type};
 

@@ -5,7 +5,7 @@
 
 use std::f64::consts::PI;
 
-use opdock::internal::arithmetic::on_floats;
+use opdock_driver::reference::arithmetic::on_floats;
 use opdock_plugin::DType;
 use opdock_plugin::program::Opcode::{self, *};
 

@@ -1,11 +1,13 @@
-use opdock::{DType, KernelInfo, Operator, Runtime};
+use opdock::internal::testing;
+use opdock::{DType, KernelInfo, Operator, Runtime, Tensor};
 use opdock_plugin::program::Opcode;
 use opdock_plugin::{Reduction, Type};
 
 use super::fold::Fold;
-use super::{Estimate, Interval, Rules, deliver};
-use crate::case::{Block, Call, Observation, Uploaded};
+use super::{Estimate, Interval, Rules, Tensors, deliver};
+use crate::case::{Block, Call, Observation, View, values};
 use crate::description::{Declared, Description};
+use crate::device::Device;
 use crate::generate::batches;
 use crate::judge::{is_decisive, judge};
 use crate::trial::Trial;
@@ -45,7 +47,8 @@ fn a_sum_is_exact_only_if_it_is_so_in_every_order() {
 #[test]
 fn every_kernel_has_cases_that_the_cpu_passes() {
     let cpu = Runtime::new().device("cpu").unwrap();
-    let mut driver = Description::of(&cpu).unwrap();
+    let mut driver =
+        Description::of(&Device::open(testing::driver(cpu.plugin()), 0).unwrap().driver).unwrap();
     let mut names: Vec<&str> = Operator::all().filter_map(Operator::kernel_name).collect();
     // Any content is right for these.
     names.retain(|name| !name.contains("empty"));
@@ -68,16 +71,21 @@ fn every_kernel_has_cases_that_the_cpu_passes() {
         faults.extend(trials.is_empty().then(|| format!("{name} has no case")));
         for Trial { case, expectation } in trials {
             let [Call::Kernel { op, args, outputs }] = &case.calls[..] else { panic!("one call") };
-            let uploaded = Uploaded::new(&case, &cpu, false).unwrap();
-            let arguments = uploaded.arguments(Operator::named(op).unwrap(), args).unwrap();
+            let uploaded = Tensors::new(&case, &cpu).unwrap();
+            let operator = Operator::named(op).unwrap();
+            let arguments = values(operator, args, &|view| uploaded.get(view)).unwrap();
+            // The worker plans each call from its shapes alone.
+            let meta = cpu.meta().unwrap();
+            let blank = |view: &View| {
+                Ok(Tensor::empty(meta, &view.shape, case.storages[view.storage].dtype)?)
+            };
+            let planned =
+                testing::kernel_results(operator, meta, &values(operator, args, &blank).unwrap());
+            faults.extend(planned.err().map(|error| format!("{name} without data: {error}")));
             let sized = deliver(&uploaded, cpu.call(op, &arguments).unwrap(), outputs).unwrap();
             let download = |tensor| Block::download(tensor).unwrap();
             let observation = Observation {
-                storages: uploaded
-                    .storages
-                    .iter()
-                    .map(|tensor| Some(download(tensor).elements))
-                    .collect(),
+                storages: uploaded.0.iter().map(|tensor| Some(download(tensor).elements)).collect(),
                 sized: vec![sized.iter().map(download).collect()],
             };
             faults.extend(

@@ -119,7 +119,7 @@ impl fmt::Display for Report {
             writeln!(f, "{}", row.trim_end())?;
         }
         for kernel in untested {
-            let why = match opdock::internal::is_custom_name(kernel) {
+            let why = match opdock::internal::testing::is_custom_name(kernel) {
                 true => "is a custom operator, which has no reference here: use opcheck",
                 false => "names no operator of this release",
             };

@@ -2,9 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use opdock::internal;
 use opdock_plugin::program::Output;
 
+use crate::assemble::assemble;
 use crate::case::{Argument, Call, Case, Operand, Storage, View, row_major};
 use crate::description::Declared;
 
@@ -64,7 +64,7 @@ fn with_output(
         let Call::Launch { program, groups } = call else { return None };
         let (index, output) = choose(program)?;
         let Ok((pruned, inputs, scalars)) =
-            internal::assemble(program.instructions(), program.inputs(), &[output])
+            assemble(program.instructions(), program.inputs(), &[output])
         else {
             continue;
         };

@@ -9,8 +9,8 @@ use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use opdock::internal::Attempt;
-use opdock::{Device, Error, Operator, Runtime};
+use opdock::internal::testing;
+use opdock::{Error, Operator, Plugin, Runtime};
 use opdock_plugin::Table;
 use serde::{Deserialize, Serialize};
 
@@ -18,11 +18,10 @@ pub(crate) use child::{serve_if_child, test_name};
 
 use crate::case::{Case, Observation, observe, observe_tiled};
 use crate::description::Description;
+use crate::device::{Attempt, Device};
 use crate::memory::Scenario;
 use child::Child;
 
-/// Enough to keep the one buffer of 2 GiB that many cases need.
-const POOL_LIMIT: usize = 3 << 30;
 /// How often each thread runs a case.
 const REPEATS: usize = 20;
 
@@ -65,13 +64,16 @@ pub(crate) type Routes = Vec<(String, Vec<Option<String>>)>;
 /// An open device in this process.
 pub(crate) struct Session {
     runtime: Runtime,
+    plugin: Plugin,
     /// The first runs every case, and the others are for threads.
     devices: Vec<Device>,
+    /// The host's own, which only finds routes. It stays open so that all devices close together.
+    routing: Option<opdock::Device>,
 }
 
 impl Session {
     fn open(target: &Target, table: Option<&Table>) -> Result<Self> {
-        let runtime = Runtime::builder().pool_limit(POOL_LIMIT).build();
+        let runtime = Runtime::new();
         let device =
             target.device.as_deref().map(|device| device.split_once(':').unwrap_or((device, "0")));
         let plugin = match (&target.plugin, &target.linked) {
@@ -87,11 +89,8 @@ impl Session {
         let (name, index) = device.unwrap_or((plugin.name(), "0"));
         ensure!(name == plugin.name(), "the driver is named {:?}, not {name:?}", plugin.name());
         let index = index.parse().map_err(|_| anyhow!("{index:?} is not a device's index"))?;
-        Ok(Self { devices: vec![runtime.open(&plugin, index)?], runtime })
-    }
-
-    fn reopen(&self) -> opdock::Result<Device> {
-        self.runtime.open(self.devices[0].plugin(), self.devices[0].index())
+        let devices = vec![Device::open(testing::driver(&plugin), index)?];
+        Ok(Self { runtime, plugin, devices, routing: None })
     }
 
     fn run(&mut self, case: &Case, variant: u32) -> Result<Attempt<Vec<Observation>>> {
@@ -101,7 +100,7 @@ impl Session {
             return Ok(observe(case, &self.devices[0], variant, 0)?.map(|one| vec![one]));
         }
         while self.devices.len() < case.threads {
-            self.devices.push(self.reopen()?);
+            self.devices.push(self.devices[0].reopen()?);
         }
         let start = &Barrier::new(case.threads);
         let outcomes = std::thread::scope(|scope| {
@@ -130,8 +129,9 @@ impl Session {
         Ok(Ok(different))
     }
 
-    fn routes(&self) -> Result<Routes> {
-        let device = &self.devices[0];
+    fn routes(&mut self) -> Result<Routes> {
+        let opened = self.runtime.open(&self.plugin, self.devices[0].driver.index())?;
+        let device = self.routing.insert(opened);
         let rows = Operator::all().zip(device.routes(Operator::all(), &device.info().dtypes)?);
         let named = |routes: Vec<Option<opdock::Route>>| {
             routes.iter().map(|route| route.map(|route| route.to_string())).collect()
@@ -145,18 +145,18 @@ fn answer(session: &mut Option<Session>, table: Option<&Table>, request: &Reques
     let mut attempt = || {
         if let Request::Open(target) = request {
             let opened = session.insert(Session::open(target, table)?);
-            return Ok(Reply::Opened(Box::new(Description::of(&opened.devices[0])?)));
+            return Ok(Reply::Opened(Box::new(Description::of(&opened.devices[0].driver)?)));
         }
         let session = session.as_mut().context("no device is open")?;
-        if session.devices.iter().any(Device::is_lost) {
-            session.devices = vec![session.reopen()?];
+        if session.devices.iter().any(|device| device.driver.check_alive().is_err()) {
+            session.devices = vec![session.devices[0].reopen()?];
         }
         match request {
             Request::Run(case, variant) => {
                 Ok(session.run(case, *variant)?.map_or_else(Reply::Declined, Reply::Done))
             }
             Request::Check(scenario) => scenario
-                .run(&session.devices[0], &|| session.reopen())
+                .run(&session.devices[0])
                 .map(|attempt| attempt.map_or_else(Reply::Declined, |()| Reply::Done(Vec::new()))),
             _ => session.routes().map(Reply::Routes),
         }

@@ -22,7 +22,7 @@ pub enum Argument<'a, T> {
     List(Vec<Self>),
 }
 
-impl<T> Argument<'_, T> {
+impl<'a, T> Argument<'a, T> {
     /// The tensor that it is, or those in the list that it is.
     pub fn tensors(&self) -> impl Iterator<Item = &T> + Clone {
         let items = if let Self::List(items) = self { items } else { std::slice::from_ref(self) };
@@ -33,6 +33,20 @@ impl<T> Argument<'_, T> {
     pub fn tensors_mut(&mut self) -> impl Iterator<Item = &mut T> {
         let items = if let Self::List(items) = self { items } else { std::slice::from_mut(self) };
         items.iter_mut().filter_map(|it| if let Self::Tensor(it) = it { Some(it) } else { None })
+    }
+
+    /// The same argument, with each of its tensors replaced in order.
+    pub fn map<U>(self, replace: &mut impl FnMut(T) -> U) -> Argument<'a, U> {
+        match self {
+            Self::Absent => Argument::Absent,
+            Self::Number(number) => Argument::Number(number),
+            Self::Text(text) => Argument::Text(text),
+            Self::Integers(integers) => Argument::Integers(integers),
+            Self::Tensor(tensor) => Argument::Tensor(replace(tensor)),
+            Self::List(items) => {
+                Argument::List(items.into_iter().map(|it| it.map(replace)).collect())
+            }
+        }
     }
 }
 

@@ -52,6 +52,13 @@ impl Buffer {
     }
 }
 
+/// So that a shared buffer is a [`Lease`](crate::Lease).
+impl AsRef<Self> for Buffer {
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the buffer is its owner's, and ends here.

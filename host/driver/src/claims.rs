@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use opdock_base::promote::DTypes;
+use opdock_plugin::program::{InputKind, Program};
 use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo, Type};
 use rustc_hash::FxHashMap;
 
@@ -65,6 +66,41 @@ impl ProgramClaim {
     /// Whether they are switched on for that dtype.
     pub fn takes(&self, dtype: DType) -> bool {
         self.enabled.dtypes().contains(dtype)
+    }
+
+    /// Whether the driver declares all that a program takes, as it is.
+    pub fn takes_whole(&self, program: &Program) -> bool {
+        self.lack(program).is_none() && self.within_size(program)
+    }
+
+    /// The name of something that a program uses, and that the driver does not declare.
+    pub fn lack(&self, program: &Program) -> Option<&'static str> {
+        let inputs = program.inputs().iter().filter(|input| input.kind != InputKind::Position);
+        let mut dtypes = inputs
+            .map(|input| input.dtype)
+            .chain(program.outputs().iter().map(|output| output.dtype));
+        let mut instructions = program.instructions().iter();
+        (dtypes.find(|&dtype| !self.takes(dtype)).map(DType::name))
+            .or_else(|| {
+                instructions
+                    .clone()
+                    .map(|at| at.ty)
+                    .find(|ty| !self.types.contains(ty))
+                    .map(Type::name)
+            })
+            .or_else(|| {
+                instructions
+                    .find(|at| !self.info.opcodes.contains(&at.opcode))
+                    .map(|at| at.opcode.name())
+            })
+            .or_else(|| (program.reduces() && !self.info.reductions).then_some("reductions"))
+    }
+
+    /// Whether a program has no more operands and instructions than the driver allows.
+    pub fn within_size(&self, program: &Program) -> bool {
+        let operands = program.inputs().len() + program.outputs().len();
+        self.info.max_operands.is_none_or(|most| operands <= most)
+            && self.info.max_instructions.is_none_or(|most| program.instructions().len() <= most)
     }
 }
 

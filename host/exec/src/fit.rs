@@ -5,8 +5,8 @@ use std::ops::Range;
 use opdock_base::program::{Expr, Graph, Store, Traced};
 use opdock_base::{Attempt, Decline, Result, Scalar};
 use opdock_driver::ProgramClaim;
+use opdock_plugin::DType;
 use opdock_plugin::program::{InputKind, Instruction, Opcode, Program};
-use opdock_plugin::{DType, Type};
 use rustc_hash::FxHashMap;
 
 /// Programs that do the work of one, in order.
@@ -32,49 +32,17 @@ pub(crate) enum Place {
 
 /// The stages in which a driver runs a program, or `None` if it takes the program as it is.
 pub(crate) fn stages(claim: &ProgramClaim, program: &Program) -> Attempt<Option<Stages>> {
-    if takes_whole(claim, program) {
+    if claim.takes_whole(program) {
         return Ok(None);
     }
     let expanded = Rewrite::new(program, claim).whole()?;
-    if let Some(what) = lack(&expanded.program, claim) {
+    if let Some(what) = claim.lack(&expanded.program) {
         Err(Decline::ProgramsLack(what).into())
-    } else if within_size(&expanded.program, claim) {
+    } else if claim.within_size(&expanded.program) {
         Ok(Some(Stages { stages: vec![expanded], temporaries: Vec::new() }))
     } else {
         split(&expanded, claim).map(Some)
     }
-}
-
-/// Whether the driver declares all that a program takes, as it is.
-pub(crate) fn takes_whole(claim: &ProgramClaim, program: &Program) -> bool {
-    lack(program, claim).is_none() && within_size(program, claim)
-}
-
-fn lack(program: &Program, claim: &ProgramClaim) -> Option<&'static str> {
-    let inputs = program.inputs().iter().filter(|input| input.kind != InputKind::Position);
-    let mut dtypes =
-        inputs.map(|input| input.dtype).chain(program.outputs().iter().map(|output| output.dtype));
-    let mut instructions = program.instructions().iter();
-    (dtypes.find(|&dtype| !claim.takes(dtype)).map(DType::name))
-        .or_else(|| {
-            instructions
-                .clone()
-                .map(|at| at.ty)
-                .find(|ty| !claim.types.contains(ty))
-                .map(Type::name)
-        })
-        .or_else(|| {
-            instructions
-                .find(|at| !claim.info.opcodes.contains(&at.opcode))
-                .map(|at| at.opcode.name())
-        })
-        .or_else(|| (program.reduces() && !claim.info.reductions).then_some("reductions"))
-}
-
-fn within_size(program: &Program, claim: &ProgramClaim) -> bool {
-    let operands = program.inputs().len() + program.outputs().len();
-    claim.info.max_operands.is_none_or(|most| operands <= most)
-        && claim.info.max_instructions.is_none_or(|most| program.instructions().len() <= most)
 }
 
 /// Cuts the instructions into the longest runs that fit. Every value that crosses a cut goes through
@@ -89,7 +57,7 @@ fn split(whole: &Stage, claim: &ProgramClaim) -> Attempt<Stages> {
             && rewrite
                 .clone()
                 .run(start..end + 1)?
-                .is_none_or(|stage| within_size(&stage.program, claim))
+                .is_none_or(|stage| claim.within_size(&stage.program))
         {
             end += 1;
         }
@@ -100,7 +68,7 @@ fn split(whole: &Stage, claim: &ProgramClaim) -> Attempt<Stages> {
         stages.push(rewrite.store(output)?);
     }
     for stage in &mut stages {
-        if let Some(what) = lack(&stage.program, claim) {
+        if let Some(what) = claim.lack(&stage.program) {
             return Err(Decline::PartsLack(what).into());
         }
         for place in &mut stage.operands {

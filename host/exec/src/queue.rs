@@ -18,8 +18,8 @@ use crate::executor::{Executor, Served};
 use crate::fusion::{MOST_OUTPUTS, Planner};
 use crate::graph::Graph;
 use crate::list::{List, distinct};
+use crate::schedule;
 use crate::storage::{Group, View};
-use crate::{fit, schedule};
 
 /// A call on one tensor with fewer elements costs less to launch than to defer, unless others wait.
 const LEAST_ELEMENTS: i64 = 1 << 12;
@@ -272,7 +272,7 @@ impl Queue {
             return false;
         }
         let runs_whole = |program: &Traced| {
-            executor.device().claims().programs().is_some_and(|it| fit::takes_whole(it, program))
+            executor.device().claims().programs().is_some_and(|it| it.takes_whole(program))
                 && !executor.submitter.lock().has_declined(program)
         };
         let graph = &mut pending.graph;

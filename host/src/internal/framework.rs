@@ -5,6 +5,7 @@ use opdock_base::layout::Layout;
 use smallvec::SmallVec;
 
 use crate::ops::device::RandomStream;
+use crate::ops::forms;
 use crate::ops::pointwise::{self, Term};
 use crate::ops::router;
 use crate::{DType, Device, MemoryFormat, Operator, Result, Route, Runtime, Tensor, Value};
@@ -22,7 +23,7 @@ pub fn call(
 
 /// Whether [`apply`] takes it.
 pub fn is_pointwise(operator: &Operator) -> bool {
-    !operator.custom && operator.form().pointwise
+    !operator.custom && forms::form(operator).pointwise
 }
 
 /// Calls a pointwise operator with leading arguments that the framework has checked against the
@@ -65,6 +66,11 @@ pub fn view(
         return Ok(base.clone());
     }
     base.reinterpret(Layout::new(shape, strides, offset)?, dtype)
+}
+
+/// Writes the bytes of a contiguous view that has elements.
+pub fn upload(target: &Tensor, bytes: &[u8]) -> Result<()> {
+    target.device().flush().upload(&router::caller(), target.as_view(), bytes)
 }
 
 /// Waits for queued work, and reads the bytes of a contiguous view that has elements.

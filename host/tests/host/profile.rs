@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use opdock::custom::CustomOp;
+use opdock::internal::testing;
 use opdock::profile::{Profile, Row};
-use opdock::{DType, Device, Route, Runtime, Tensor, internal};
+use opdock::{DType, Device, Route, Runtime, Tensor};
 
 use crate::custom::{call, like};
 use crate::support::{counting, read, refused, runtime};
@@ -170,12 +171,12 @@ fn the_advised_core_kernels_keep_the_work_on_the_device() {
 
     // On the host route these hide their definitions, some of which depend on the data.
     let cpu = Runtime::new().device("cpu").unwrap();
-    for operator in cpu.kernels().filter_map(|kernel| internal::operator_of(&kernel.name)) {
+    for operator in cpu.kernels().filter_map(|kernel| testing::operator_of(&kernel.name)) {
         let advised = sufficient_advice(|device| {
             let elements = &|dtype: DType, count| vec![1; count * dtype.size()];
             for seed in 100..104 {
-                let steering = internal::Steering { seed, size: 32, long: false, elements };
-                let arguments = internal::sample(operator, device, DType::F32, steering).unwrap();
+                let steering = testing::Steering { seed, size: 32, long: false, elements };
+                let arguments = testing::sample(operator, device, DType::F32, steering).unwrap();
                 // A sample may be invalid.
                 _ = device.call(operator.name(), &arguments);
             }

@@ -41,7 +41,7 @@ impl Executor {
                 }
             }
         }
-        self.run_kernel_as_is(caller, claim, None, &operands, sized)?;
+        self.run_kernel_as_is(caller, claim, &operands, sized)?;
         // The kernel has run, so writing back may take any route.
         let mut served = Served::Kernel;
         for (staged, original) in write_backs {
@@ -52,17 +52,16 @@ impl Executor {
         Ok(served)
     }
 
-    /// Runs a kernel on these very operands: in that variant, or else in the one that tuning chose.
-    pub fn run_kernel_as_is(
+    /// Runs a kernel on these very operands, in the variant that tuning chose.
+    pub(super) fn run_kernel_as_is(
         &self,
         caller: &Caller<'_>,
         claim: &Claim,
-        variant: Option<u32>,
         operands: &KernelOperands<'_>,
         sized: &mut [SizedOutput],
     ) -> Attempt {
         let sizes = operands.arguments.iter().map(|it| it.tensors().map(View::numel).sum());
-        let variant = variant.unwrap_or_else(|| claim.choices.variant(|| sizes.max().unwrap_or(0)));
+        let variant = claim.choices.variant(|| sizes.max().unwrap_or(0));
         self.submitter.lock().run_kernel(caller, (claim, variant), operands, sized)
     }
 }

@@ -106,11 +106,6 @@ impl Executor {
         self.submitter.lock().busy_time()
     }
 
-    /// Releases every prepared program.
-    pub fn forget_programs(&self) {
-        self.submitter.lock().forget_programs();
-    }
-
     /// Runs groups that have elements, and none of which writes what another touches.
     #[inline]
     pub fn launch(
@@ -119,7 +114,7 @@ impl Executor {
         program: &Traced,
         groups: &[Group<'_>],
     ) -> Result<Served> {
-        let served = self.launch_or_split(caller, program, None, groups);
+        let served = self.launch_or_split(caller, program, groups);
         match or_declined(served)? {
             Ok(None) => Ok(Served::Program),
             Ok(Some(stages)) => self.launch_stages(caller, &stages, groups),
@@ -127,15 +122,14 @@ impl Executor {
         }
     }
 
-    /// As [`launch`](Self::launch), but as one program or not at all, and perhaps in one variant.
+    /// As [`launch`](Self::launch), but as one program or not at all.
     pub fn launch_whole(
         &self,
         caller: &Caller<'_>,
         program: &Traced,
-        variant: Option<u32>,
         groups: &[Group<'_>],
     ) -> Attempt {
-        let stages = self.launch_or_split(caller, program, variant, groups)?;
+        let stages = self.launch_or_split(caller, program, groups)?;
         stages.map_or(Ok(()), |_| Err(Decline::TooLarge.into()))
     }
 
@@ -145,7 +139,6 @@ impl Executor {
         &self,
         caller: &Caller<'_>,
         program: &Traced,
-        variant: Option<u32>,
         groups: &[Group<'_>],
     ) -> Attempt<Option<Arc<Stages>>> {
         let Some(claim) = self.device().claims().programs() else {
@@ -154,7 +147,7 @@ impl Executor {
         let mut locked = self.submitter.lock();
         match locked.runnable(caller, claim, program)? {
             Runnable::Whole(prepared) => {
-                locked.launch(caller, (claim, variant), (program, &prepared), groups).map(|()| None)
+                locked.launch(caller, claim, (program, &prepared), groups).map(|()| None)
             }
             Runnable::Stages(stages) => Ok(Some(stages)),
         }

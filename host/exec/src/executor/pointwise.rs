@@ -151,7 +151,7 @@ impl Executor {
         };
         let outputs = vec![Argument::Tensor(shaped(&target)?)];
         let operands = KernelOperands { arguments, mutated: Vec::new(), outputs };
-        self.run_kernel_as_is(caller, call.claim, None, &operands, &mut [])?;
+        self.run_kernel_as_is(caller, call.claim, &operands, &mut [])?;
         // Nothing of the caller's is written yet, so this copy may still decline.
         if direct { Ok(()) } else { self.stage(caller, &target, output) }
     }

@@ -56,11 +56,6 @@ impl Executor {
         self.submitter.lock().download(source, bytes)
     }
 
-    /// As [`download`](Self::download), but all waiting is left to the driver, to test that it does.
-    pub fn download_unsettled(&self, source: &View, bytes: &mut [u8]) -> Result<()> {
-        self.submitter.lock().download_unsettled(source, bytes)
-    }
-
     /// Reads a view's elements in row-major order.
     pub fn read(&self, source: &View, target: &mut [u8]) -> Result<()> {
         if source.numel() == 0 {
@@ -103,11 +98,6 @@ impl Executor {
         self.upload(caller, &view, &bytes).map(|()| view)
     }
 
-    /// Copies between two spans of one length with the driver's slot `copy`.
-    pub fn copy_bytes(&self, caller: &Caller<'_>, source: &View, target: &View) -> Attempt {
-        self.submitter.lock().copy(caller, source, target)
-    }
-
     /// A copy in a new storage, by any route.
     pub(crate) fn duplicate(&self, caller: &Caller<'_>, source: &View) -> Result<(View, Served)> {
         let layout = source.layout().like(MemoryFormat::Preserve)?;
@@ -139,7 +129,7 @@ impl Executor {
         self.copy_natively(caller, source, target, Staging::Forbidden).or_else(|stop| match stop {
             Stop::Declined(_) => {
                 let program = copy_program(source.dtype(), target.dtype());
-                self.launch_whole(caller, program, None, &[copy_group(source, target)])
+                self.launch_whole(caller, program, &[copy_group(source, target)])
             }
             failure => Err(failure),
         })
@@ -169,7 +159,7 @@ impl Executor {
             && to.is_dense()
             && (from.strides() == to.strides() || (from.is_contiguous() && to.is_contiguous()))
             && target.overlap(source) == Overlap::Apart;
-        if same_bytes && or_declined(self.copy_bytes(caller, source, target))?.is_ok() {
+        if same_bytes && or_declined(self.submitter.lock().copy(caller, source, target))?.is_ok() {
             return Ok(());
         }
         self.copy_by_kernel(caller, source, target, staging)

@@ -16,7 +16,6 @@ use smallvec::SmallVec;
 use self::budget::Budget;
 use crate::caller::Caller;
 use crate::executor::Executor;
-use crate::fit;
 use crate::fusion::{Batch, Planner, Target};
 use crate::graph::{Graph, Liveness, Use};
 use crate::list::distinct;
@@ -61,7 +60,7 @@ impl Run<'_> {
         let operators = Arc::from([]);
         let takes = |program: &Traced| {
             let prepared = || self.executor.check_runs(&Caller::deferred(&operators), program);
-            Ok(fit::takes_whole(claim, program) && or_declined(prepared())?.is_ok())
+            Ok(claim.takes_whole(program) && or_declined(prepared())?.is_ok())
         };
         let target = Target { contracts: !claim.info.never_contracts, takes: &takes };
         let batches = planner.plan(self.graph, &self.liveness, self.graph.steps_of(calls), &target);
@@ -80,7 +79,7 @@ impl Run<'_> {
             executor.settings().observer.enter(executor.device(), Scope::Fused(&batch.operators));
         for part in batch.parts.iter() {
             let groups = batch.groups(self.graph, part);
-            let launched = executor.launch_whole(caller, &part.program, None, &groups);
+            let launched = executor.launch_whole(caller, &part.program, &groups);
             drop(groups);
             match launched {
                 Ok(()) => batch.steps(part).for_each(|step| self.liveness.finish(self.graph, step)),
@@ -128,7 +127,7 @@ impl Run<'_> {
                 steps.iter().copied().filter(|&step| graph.program(graph.step(step)) == program);
             let own: Vec<u32> = own.collect();
             let groups: Vec<_> = own.iter().map(|&step| group(graph, step)).collect();
-            let launched = or_declined(self.executor.launch_whole(caller, program, None, &groups))?;
+            let launched = or_declined(self.executor.launch_whole(caller, program, &groups))?;
             drop(groups);
             for step in own {
                 // On the other routes, one step at a time keeps it known which of them have run.

@@ -108,11 +108,6 @@ impl Locked<'_> {
         if self.state.failures.in_flight() > 0 {
             self.settle()?;
         }
-        self.download_unsettled(source, bytes)
-    }
-
-    /// As [`download`](Self::download), but leaves all waiting to the driver.
-    pub(crate) fn download_unsettled(&mut self, source: &View, bytes: &mut [u8]) -> Result<()> {
         let (span, caller) = (source.byte_span(), &Caller::new("download", 0));
         assert_eq!(span.len(), bytes.len(), "a download fits its view");
         self.make_ready(caller, [source].into_iter(), [].into_iter())?;

@@ -51,7 +51,8 @@ impl Locked<'_> {
     ) -> Attempt<Runnable> {
         if self.state.programs.dtypes != claim.enabled.dtypes() {
             self.state.programs.dtypes = claim.enabled.dtypes();
-            self.forget_programs();
+            self.state.programs.programs.clear();
+            self.state.stream.release_programs();
         }
         match self.state.programs.programs.get(program) {
             Some(Ok(runnable)) => Ok(runnable.clone()),
@@ -63,12 +64,6 @@ impl Locked<'_> {
     /// Whether the driver has declined to prepare this program.
     pub(crate) fn has_declined(&self, program: &Traced) -> bool {
         matches!(self.state.programs.programs.peek(program), Some(Err(_)))
-    }
-
-    #[cold]
-    pub(crate) fn forget_programs(&mut self) {
-        self.state.programs.programs.clear();
-        self.state.stream.release_programs();
     }
 
     #[cold]
@@ -90,18 +85,18 @@ impl Locked<'_> {
         Ok(runnable)
     }
 
-    /// Launches a program that is `prepared`: in that variant, or else in the one that tuning chose.
+    /// Launches a program that is `prepared`, in the variant that tuning chose.
     #[inline]
     pub(crate) fn launch(
         &mut self,
         caller: &Caller<'_>,
-        (claim, variant): (&ProgramClaim, Option<u32>),
+        claim: &ProgramClaim,
         (program, prepared): (&Traced, &Prepared),
         groups: &[Group<'_>],
     ) -> Attempt {
         let elements = || groups.iter().map(Group::numel).sum();
-        let tuned = || claim.choices[usize::from(program.reduces())].variant(elements);
-        let launched = (&**program, prepared, variant.unwrap_or_else(tuned));
+        let variant = claim.choices[usize::from(program.reduces())].variant(elements);
+        let launched = (&**program, prepared, variant);
         let reads = groups.iter().flat_map(|group| group.reads(program));
         let writes = groups.iter().flat_map(|group| group.writes(program));
         self.launched(Launch::Program(program), |locked| {

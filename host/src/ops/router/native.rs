@@ -90,7 +90,7 @@ pub(crate) fn run(
 }
 
 /// The tensor that a kernel has sized. If it asked for none, the result is empty.
-pub(crate) fn sized_result(device: &Device, output: SizedOutput, rank: usize) -> Result<Value> {
+fn sized_result(device: &Device, output: SizedOutput, rank: usize) -> Result<Value> {
     match output.view {
         Some(view) => Ok(Tensor::from_view(device, view).into()),
         None => Tensor::empty(device, &vec![0; rank], output.dtype).map(Value::Tensor),

@@ -1,6 +1,6 @@
 //! Running out of memory gives one error, and costs no tensor its contents.
 
-use opdock::internal::{self, Steering};
+use opdock::internal::testing::{self, Steering};
 use opdock::optim::AdamW;
 use opdock::{DType, Device, Error, Operator, Result, Runtime, Tensor, Value, foreach};
 
@@ -106,7 +106,7 @@ fn at_every_allocation_of_every_operator() {
         // The many derived forms of the pointwise operators share one path.
         let is_distinct = |operator: &&Operator| {
             let is_derived =
-                internal::form(operator).pointwise || operator.name().starts_with("_foreach_");
+                testing::form(operator).pointwise || operator.name().starts_with("_foreach_");
             !is_derived || operator.name().contains("lerp")
         };
         let operators = Operator::all().filter(is_distinct);
@@ -116,7 +116,7 @@ fn at_every_allocation_of_every_operator() {
                     &|_, count| (0..count).flat_map(|at| (at as f32).cos().to_ne_bytes()).collect();
                 let steering = Steering { seed: 1, size: 12, long: false, elements };
                 runtime.set_seed(0);
-                internal::sample(operator, &device, DType::F32, steering).unwrap()
+                testing::sample(operator, &device, DType::F32, steering).unwrap()
             };
             let contents = |values: &[Value]| {
                 let tensors = values.iter().flat_map(Value::tensors);

@@ -2,7 +2,7 @@
 //! checks that each image is for its GPU and has the entry, and launches nothing. So no tensor is
 //! ever read, and the vast ones that call for 64-bit indices cost nothing.
 
-use opdock::internal::{self, Launch, Place};
+use opdock::internal::testing::{self, Group, Operand};
 use opdock::{DType, Device, Result, Runtime, Tensor, Value};
 use opdock_plugin::Reduction;
 use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
@@ -18,7 +18,6 @@ const WIDE: [DType; 4] = [DType::I32, DType::I64, DType::F32, DType::F64];
 struct Subject<'a> {
     device: &'a Device,
     kernel: &'a str,
-    variant: u32,
     dtypes: &'a [DType],
 }
 
@@ -35,8 +34,10 @@ fn compile(gpus: &'static str, kernel: &str, least: usize, work: impl Fn(&Subjec
                 None => (&device.programs().unwrap().variants, &device.info().dtypes),
             };
             let before = calls(c"cuModuleGetFunction");
-            (0..variants.len() as u32)
-                .for_each(|variant| work(&Subject { device, kernel, variant, dtypes }));
+            for variant in 0..variants.len() {
+                testing::choose_variant(device, kernel, variant);
+                work(&Subject { device, kernel, dtypes });
+            }
             let (modules, info) = (calls(c"cuModuleGetFunction") - before, device.info());
             eprintln!("{modules} for {kernel} on {} ({})", info.description, info.runtime_version);
             assert!(modules >= least, "only {modules} modules");
@@ -56,11 +57,7 @@ impl Subject<'_> {
     }
 
     fn run(&self, first: &Tensor, rest: &[Value]) -> Result<()> {
-        let operator = internal::operator_of(self.kernel).unwrap();
-        let arguments = [&[first.clone().into()], rest].concat();
-        let outputs = internal::outputs(operator, self.device, first.dtype(), &arguments)?;
-        internal::run_kernel(operator, self.device, self.variant, &arguments, &outputs)?.unwrap();
-        Ok(())
+        self.device.call(self.kernel, &[&[first.clone().into()], rest].concat()).map(drop)
     }
 
     /// Runs a program that reads every kind of input, and has an output for each of `reductions`.
@@ -90,16 +87,15 @@ impl Subject<'_> {
         let outputs = reductions.iter().map(|&how| Output::new(6, dtype, how)).collect();
         let program = Program::new(instructions, inputs, outputs, 1).unwrap();
 
-        let mut operands = vec![
-            Place::Tensor(self.blank(&[], DType::Bool)),
-            Place::Position(0, tensor.strides().to_vec()),
-            Place::Tensor(tensor.clone()),
-        ];
         let (stored, reduced) =
             if program.reduces() { (&[][..], (1 << shape.len()) - 1) } else { (shape, 0) };
-        operands.extend(reductions.iter().map(|_| Place::Tensor(self.blank(stored, dtype))));
-        let launch = Launch { shape, reduced, operands, scalars: vec![0] };
-        internal::launch(self.device, &program, self.variant, &[launch]).unwrap().unwrap();
+        let [flag, input] = [&self.blank(&[], DType::Bool), tensor].map(testing::view);
+        let outputs = reductions.iter().map(|_| testing::view(&self.blank(stored, dtype)));
+        let outputs: Vec<_> = outputs.collect();
+        let inputs = [(&flag).into(), Operand::position(input.layout()), (&input).into()];
+        let operands = inputs.into_iter().chain(outputs.iter().map(Into::into)).collect();
+        let group = Group { shape, reduced, operands, scalars: vec![0].into() };
+        testing::launch(self.device, &program, &[group]).unwrap();
     }
 }
 

@@ -31,7 +31,7 @@ fn each_variant(kernel: &str, mut test: impl FnMut(&Pair)) {
     };
     assert!(!variants.is_empty());
     for (index, variant) in variants.into_iter().enumerate() {
-        opdock::internal::choose_variant(&opencl, kernel, index);
+        opdock::internal::testing::choose_variant(&opencl, kernel, index);
         test(&Pair { opencl: opencl.clone(), reference: reference.clone(), variant });
     }
 }

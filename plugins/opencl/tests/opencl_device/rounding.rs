@@ -1,6 +1,6 @@
 //! A value depends on its instructions and operands alone, so fusing operators changes no bit.
 
-use opdock::internal::{self, Launch, Place};
+use opdock::internal::testing::{self, Group};
 use opdock::{DType, Device, Tensor};
 use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
 
@@ -41,21 +41,20 @@ fn run(
 
     let mut results = Vec::new();
     each_variant("program", |pair| {
-        let variant = results.len() as u32;
-        results.push((pair.variant.clone(), launch(&pair.opencl, &program, variant, numbers)));
+        results.push((pair.variant.clone(), launch(&pair.opencl, &program, numbers)));
     });
     results
 }
 
-fn launch(device: &Device, program: &Program, variant: u32, numbers: &[f64]) -> Vec<String> {
+fn launch(device: &Device, program: &Program, numbers: &[f64]) -> Vec<String> {
     let dtype = program.outputs()[0].dtype;
     let tensor = |number: f64| Tensor::from_scalars(device, &[number.into()], &[1], dtype).unwrap();
     let inputs = numbers[..program.inputs().len()].iter().map(|&number| tensor(number));
     let outputs: Vec<_> = program.outputs().iter().map(|_| tensor(0.0)).collect();
-    let operands = inputs.chain(outputs.iter().cloned()).map(Place::Tensor).collect();
+    let views: Vec<_> = inputs.chain(outputs.clone()).map(|it| testing::view(&it)).collect();
     let scalars = numbers.iter().map(|number| number.to_bits()).collect();
-    let launch = Launch { shape: &[1], reduced: 0, operands, scalars };
-    internal::launch(device, program, variant, &[launch]).unwrap().unwrap();
+    let group = Group::new(&[1], views.iter().map(Into::into).collect(), scalars);
+    testing::launch(device, program, &[group]).unwrap();
     printed(&outputs)
 }
 

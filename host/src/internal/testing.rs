@@ -1,0 +1,45 @@
+//! What the conformance suite and a driver's tests need of the host: sample calls from the operator
+//! table, the way that a kernel is given them, and one launch of a program for the oracle.
+
+pub use opdock_exec::{Group, Operand};
+
+pub use crate::custom::schema::is_custom_name;
+pub use crate::ops::forms::{
+    Form, KernelResult, Parameter, Steering, Use, form, kernel_arguments, kernel_results, outputs,
+    sample,
+};
+pub use crate::tuning::choices::choose_variant;
+pub use crate::wire::plain;
+
+use opdock_base::Attempt;
+use opdock_exec::View;
+use opdock_plugin::program::Program;
+
+use crate::certificate::Subject;
+use crate::ops::router::caller;
+use crate::{Device, Operator, Plugin, Result, Tensor};
+
+/// The operator whose arguments a kernel of that name is given.
+pub fn operator_of(kernel: &str) -> Option<&'static Operator> {
+    Operator::of_kernel(kernel)
+}
+
+/// A plugin's driver, whose devices can be opened without the host.
+pub fn driver(plugin: &Plugin) -> &opdock_driver::Plugin {
+    plugin.driver()
+}
+
+/// As [`Subject::of`], for a device that was opened without the host.
+pub fn subject(device: &opdock_driver::Device) -> Result<Subject> {
+    Subject::of_driver(device)
+}
+
+/// A tensor, as an operand of a [`Group`].
+pub fn view(tensor: &Tensor) -> View {
+    tensor.as_view().clone()
+}
+
+/// Launches a program as it is, over groups that fit it.
+pub fn launch(device: &Device, program: &Program, groups: &[Group<'_>]) -> Attempt {
+    device.flush().launch_whole(&caller(), &program.clone().into(), groups)
+}
