@@ -79,7 +79,7 @@ pub trait Strided {
 }
 
 /// The handle of a view that has elements, for a launch on `device`.
-#[inline]
+#[inline(always)]
 pub(crate) fn raw_buffer(view: &impl Strided, device: &impl Owner) -> OpdockBuffer {
     view.buffer().checked(device, view.layout().span().end as usize * view.dtype().size())
 }

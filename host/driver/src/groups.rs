@@ -4,11 +4,12 @@ use std::ptr;
 
 use opdock_base::layout::{Dims, Layout};
 use opdock_base::{Attempt, Decline};
-use opdock_plugin::abi::{OpdockBuffer, OpdockGroup, OpdockOperand};
+use opdock_plugin::abi::{OpdockGroup, OpdockOperand};
 use opdock_plugin::program::{InputKind, Program};
 use smallvec::SmallVec;
 
-use crate::buffer::Strided;
+use crate::buffer::{Strided, raw_buffer};
+use crate::handle::Handle;
 
 /// The strides that a flat operand can have.
 static FLAT_STRIDES: [i64; 2] = [0, 1];
@@ -115,11 +116,11 @@ impl<'a, T> Group<'a, T> {
 
 /// Lends the groups at no more than `max_rank`, unless one reduces more dimensions than that.
 #[inline]
-pub(crate) fn with_raw<T>(
+pub(crate) fn with_raw<T: Strided>(
     program: &Program,
     groups: &[Group<'_, T>],
     max_rank: usize,
-    buffer_of: impl Fn(&T) -> OpdockBuffer,
+    device: &Handle,
     launch: impl FnOnce(&[OpdockGroup]) -> Attempt,
 ) -> Attempt {
     let (numel, mut operands, single, list);
@@ -129,13 +130,13 @@ pub(crate) fn with_raw<T>(
             (numel, operands) = (group.numel(), [unused; STACK_OPERANDS]);
             for (index, (raw, operand)) in operands.iter_mut().zip(&group.operands).enumerate() {
                 let stride = &FLAT_STRIDES[flat_stride(program, index, operand, numel)];
-                *raw = raw_operand(operand, &buffer_of, 0, stride);
+                *raw = raw_operand(operand, device, 0, stride);
             }
             single = [raw_group(group, 1, 0, &numel, operands.as_ptr())];
             &single[..]
         }
         _ => {
-            list = List::new(program, groups, max_rank, buffer_of).ok_or(Decline::ReductionRank)?;
+            list = List::new(program, groups, max_rank, device).ok_or(Decline::ReductionRank)?;
             &list.groups
         }
     };
@@ -172,20 +173,20 @@ fn raw_group<T>(
     OpdockGroup { rank: rank as u32, reduced_rank: reduced_rank as u32, shape, operands, scalars }
 }
 
-#[inline]
-fn raw_operand<T>(
+#[inline(always)]
+fn raw_operand<T: Strided>(
     operand: &Operand<'_, T>,
-    buffer_of: &impl Fn(&T) -> OpdockBuffer,
+    device: &Handle,
     shift: i64,
     strides: *const i64,
 ) -> OpdockOperand {
-    let buffer = operand.view.map_or(ptr::null_mut(), buffer_of);
+    let buffer = operand.view.map_or(ptr::null_mut(), |view| raw_buffer(view, device));
     OpdockOperand { buffer, offset: operand.layout.offset() + shift, strides }
 }
 
 /// Any groups, on the heap.
-struct List<F> {
-    buffer_of: F,
+struct List<'d> {
+    device: &'d Handle,
     /// While these grow, their pointers hold indices into `operands` and `geometry`.
     groups: Vec<OpdockGroup>,
     operands: Vec<OpdockOperand>,
@@ -199,19 +200,16 @@ struct Axis {
     strides: SmallVec<[i64; 8]>,
 }
 
-impl<F> List<F> {
-    fn new<T>(
+impl<'d> List<'d> {
+    fn new<T: Strided>(
         program: &Program,
         sources: &[Group<'_, T>],
         max_rank: usize,
-        buffer_of: F,
-    ) -> Option<Self>
-    where
-        F: Fn(&T) -> OpdockBuffer,
-    {
+        device: &'d Handle,
+    ) -> Option<Self> {
         let count = sources.len();
         let mut list = Self {
-            buffer_of,
+            device,
             groups: Vec::with_capacity(count),
             operands: Vec::with_capacity(
                 count * (program.inputs().len() + program.outputs().len()),
@@ -237,10 +235,7 @@ impl<F> List<F> {
     }
 
     #[inline]
-    fn push_flat<T>(&mut self, program: &Program, group: &Group<'_, T>)
-    where
-        F: Fn(&T) -> OpdockBuffer,
-    {
+    fn push_flat<T: Strided>(&mut self, program: &Program, group: &Group<'_, T>) {
         let numel = group.numel();
         self.push_group(group, 1, 0, self.geometry.len());
         self.geometry.push(numel);
@@ -249,15 +244,12 @@ impl<F> List<F> {
         }
     }
 
-    fn push_strided<T>(
+    fn push_strided<T: Strided>(
         &mut self,
         program: &Program,
         group: &Group<'_, T>,
         max_rank: usize,
-    ) -> Option<()>
-    where
-        F: Fn(&T) -> OpdockBuffer,
-    {
+    ) -> Option<()> {
         let first_input = group.operands.iter().position(|operand| operand.view.is_some());
         let mut axes = merged_axes(group, false, program.inputs().len());
         let mut reduced = merged_axes(group, true, first_input.unwrap_or(0));
@@ -303,13 +295,10 @@ impl<F> List<F> {
     }
 
     #[inline]
-    fn push_operand<T>(&mut self, operand: &Operand<'_, T>, shift: i64, strides: usize)
-    where
-        F: Fn(&T) -> OpdockBuffer,
-    {
+    fn push_operand<T: Strided>(&mut self, operand: &Operand<'_, T>, shift: i64, strides: usize) {
         self.operands.push(raw_operand(
             operand,
-            &self.buffer_of,
+            self.device,
             shift,
             ptr::without_provenance(strides),
         ));

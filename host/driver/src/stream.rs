@@ -149,8 +149,7 @@ impl Stream {
         allocator: &mut dyn Allocator,
     ) -> Attempt {
         assert!(Arc::ptr_eq(&prepared.handle, &self.handle), "a program runs on its own device");
-        let buffer_of = |view: &T| raw_buffer(view, &*prepared.handle);
-        groups::with_raw(program, groups, max_rank, buffer_of, |raw| {
+        groups::with_raw(program, groups, max_rank, &prepared.handle, |raw| {
             let (prepared, groups, count) = (prepared.raw, raw.as_ptr(), raw.len());
             // SAFETY: the program is live, and each operand lies within a buffer of this device.
             self.submit("launch_program", variant, Some(allocator), |device, call| unsafe {

@@ -1,5 +1,6 @@
 //! Takes a device's work, and decides what of it stays pending.
 
+use std::iter::repeat;
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
@@ -10,16 +11,15 @@ use opdock_base::layout::{Layout, Overlap};
 use opdock_base::program::Traced;
 use opdock_plugin::DType;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use crate::caller::Caller;
 use crate::counters::Counters;
 use crate::executor::{Executor, Served};
 use crate::fusion::{MOST_OUTPUTS, Planner};
 use crate::graph::Graph;
-use crate::list::{List, distinct};
+use crate::list::{List, Stretch, distinct};
 use crate::schedule;
-use crate::storage::{Group, View};
+use crate::storage::{Group, Operand, Storage, View};
 
 /// A call on one tensor with fewer elements costs less to launch than to defer, unless others wait.
 const LEAST_ELEMENTS: i64 = 1 << 12;
@@ -37,6 +37,8 @@ pub struct Queue {
     pending: Mutex<Pending>,
     /// Whether any work is pending. It is cleared only once all of that has been launched.
     has_pending: AtomicBool,
+    /// Pending work has run since a `synchronize` last found no failure to report.
+    may_have_failed: AtomicBool,
     may_defer: bool,
     executor: Arc<Executor>,
 }
@@ -51,7 +53,8 @@ impl Queue {
     /// Unless it `may_defer`, it launches each call at once.
     pub fn new(executor: Arc<Executor>, may_defer: bool) -> Self {
         let may_defer = may_defer && executor.device().claims().programs().is_some();
-        Self { pending: Mutex::default(), has_pending: false.into(), may_defer, executor }
+        let (pending, has_pending, may_have_failed) = Default::default();
+        Self { pending, has_pending, may_have_failed, may_defer, executor }
     }
 
     /// The executor, for work that does not depend on what is pending.
@@ -77,6 +80,7 @@ impl Queue {
         schedule::run(&mut running, planner, &self.executor);
         running.clear();
         *graph = running;
+        self.may_have_failed.store(true, Ordering::Release);
         self.has_pending.store(false, Ordering::Release);
     }
 
@@ -144,7 +148,9 @@ impl Queue {
         let groups = slice::from_ref(group);
         if may_alias {
             self.launch_aliased(caller, program, group)
-        } else if self.would_defer(group.numel()) && self.defer(caller, &[program], groups, true) {
+        } else if self.would_defer(group.numel())
+            && self.defer(caller, [(program, groups)].into_iter(), true)
+        {
             Ok(Served::Program)
         } else {
             self.flush().launch(caller, program, groups)
@@ -153,30 +159,32 @@ impl Queue {
 
     /// Runs a list, now or later, in as few launches as its order allows.
     pub fn launch_list(&self, caller: &Caller<'_>, list: &List<'_, '_>) -> Result<Option<Served>> {
-        let List { programs, groups, may_alias, is_ordered } = list;
-        if let ([program], [group]) = (&programs[..], &groups[..]) {
-            return self.launch(caller, program, group, *may_alias).map(Some);
-        } else if groups.is_empty() {
-            return Ok(None);
-        } else if !may_alias
-            && self.would_defer(i64::MAX)
-            && self.defer(caller, programs, groups, *is_ordered)
-        {
-            return Ok(Some(Served::Program));
+        let (all, may_alias) = (list.all_stretches(), list.may_alias);
+        match (all.clone().next(), &list.groups[..]) {
+            (None, _) => return Ok(None),
+            (Some((program, _)), [group]) => {
+                return self.launch(caller, program, group, may_alias).map(Some);
+            }
+            // A list with several outputs is a fused optimizer, which has nothing left to gain.
+            _ if may_alias || all.clone().any(|(program, _)| program.outputs().len() > 1) => {}
+            _ if self.would_defer(i64::MAX) && self.defer(caller, all, list.is_ordered) => {
+                return Ok(Some(Served::Program));
+            }
+            _ => {}
         }
-        let (executor, mut served) = (self.flush(), None);
         self.prepare_list(caller, list)?;
+        let mut served = None;
         for run in self.independent_runs(caller, list) {
-            let (programs, groups) = (&programs[run.clone()], &groups[run]);
-            let kinds = distinct(programs.iter().copied());
-            for &program in &kinds {
-                served = served.max(Some(match groups {
-                    [group] if *may_alias => self.launch_aliased(caller, program, group)?,
-                    _ if kinds.len() == 1 => executor.launch(caller, program, groups)?,
-                    _ => {
-                        let own = groups.iter().zip(programs).filter(|(_, own)| **own == program);
-                        let own: Vec<_> = own.map(|(group, _)| group.duplicate()).collect();
-                        executor.launch(caller, program, &own)?
+            let stretches = list.stretches(run);
+            for program in distinct(stretches.clone().map(|(program, _)| program)) {
+                let own =
+                    stretches.clone().filter(|&(own, _)| own == program).map(|(_, groups)| groups);
+                served = served.max(Some(match Vec::from_iter(own)[..] {
+                    [[group]] if may_alias => self.launch_aliased(caller, program, group)?,
+                    [groups] => self.executor.launch(caller, program, groups)?,
+                    ref several => {
+                        let groups = several.iter().copied().flatten().map(Group::duplicate);
+                        self.executor.launch(caller, program, &Vec::from_iter(groups))?
                     }
                 }));
             }
@@ -187,13 +195,15 @@ impl Queue {
     /// Does now all that could fail when part of a list is written, short of the launches: it checks
     /// the operands and gives them their buffers, prepares the programs, and asks strict mode.
     pub fn prepare_list(&self, caller: &Caller<'_>, list: &List<'_, '_>) -> Result<()> {
-        let (executor, entries) = (self.flush(), || list.groups.iter().zip(&list.programs));
-        if !views(&list.groups).all(|view| view.storage().is_ready()) {
-            let reads = entries().flat_map(|(group, program)| group.reads(program));
-            let writes = entries().flat_map(|(group, program)| group.writes(program));
+        let (executor, all) = (self.flush(), list.all_stretches());
+        if !all_storages(&list.groups, Storage::is_ready) {
+            let entries =
+                all.clone().flat_map(|(program, groups)| groups.iter().zip(repeat(program)));
+            let reads = entries.clone().flat_map(|(group, program)| group.reads(program));
+            let writes = entries.flat_map(|(group, program)| group.writes(program));
             executor.submitter.lock().make_ready(caller, reads, writes)?;
         }
-        let programs = distinct(list.programs.iter().copied());
+        let programs = distinct(all.map(|(program, _)| program));
         programs.into_iter().try_for_each(|program| executor.prepare(caller, program))
     }
 
@@ -211,8 +221,7 @@ impl Queue {
             self.run(&mut pending);
         }
         let graph = &mut pending.graph;
-        let indices = program_indices(graph, &list.programs, |_| true).into_iter().flatten();
-        graph.push(caller, indices.zip(&list.groups), true);
+        graph.push(caller, list.all_stretches(), true);
         let runs =
             graph.calls.iter().map(|call| call.steps.start as usize..call.steps.end as usize);
         let runs = runs.collect();
@@ -248,38 +257,34 @@ impl Queue {
     /// Whether the groups are now pending. What is known to go wrong is left to the caller to
     /// launch, so that the call itself fails.
     #[inline(never)]
-    fn defer(
+    fn defer<'l, 'a: 'l>(
         &self,
         caller: &Caller<'_>,
-        programs: &[&Traced],
-        groups: &[Group<'_>],
+        stretches: impl Iterator<Item = Stretch<'l, 'a>> + Clone,
         is_ordered: bool,
     ) -> bool {
         let (executor, mut pending) = (&self.executor, self.pending.lock());
-        // A list with several outputs is a fused optimizer, which has nothing left to gain.
-        let most_outputs = if groups.len() > 1 { 1 } else { MOST_OUTPUTS };
-        if programs
-            .iter()
-            .any(|program| program.reduces() || program.outputs().len() > most_outputs)
-        {
-            return false;
-        } else if pending.graph.steps.len().max(pending.graph.slots.len()) >= MOST_PENDING {
+        if pending.graph.steps.len().max(pending.graph.slots.len()) >= MOST_PENDING {
             self.run(&mut pending);
         }
-        if views(groups).any(|view| view.storage().is_marked())
-            || executor.device().check_alive().is_err()
-        {
-            return false;
-        }
         let runs_whole = |program: &Traced| {
-            executor.device().claims().programs().is_some_and(|it| it.takes_whole(program))
+            !program.reduces()
+                && program.outputs().len() <= MOST_OUTPUTS
+                && executor.device().claims().programs().is_some_and(|it| it.takes_whole(program))
                 && !executor.submitter.lock().has_declined(program)
         };
-        let graph = &mut pending.graph;
-        let Some(indices) = program_indices(graph, programs, runs_whole) else { return false };
-        graph.push(caller, indices.into_iter().zip(groups), is_ordered);
-        for (group, program) in groups.iter().zip(programs) {
-            group.writes(program).for_each(|output| output.storage().count_write(caller.id));
+        let can_wait = |(program, groups): Stretch<'_, '_>| {
+            (pending.graph.has_program(program) || runs_whole(program))
+                && all_storages(groups, |storage| !storage.is_marked())
+        };
+        if !stretches.clone().all(can_wait) || executor.device().check_alive().is_err() {
+            return false;
+        }
+        pending.graph.push(caller, stretches.clone(), is_ordered);
+        for (program, groups) in stretches {
+            for group in groups {
+                group.writes(program).for_each(|output| output.storage().count_write(caller.id));
+            }
         }
         self.has_pending.store(true, Ordering::Release);
         true
@@ -288,7 +293,12 @@ impl Queue {
     /// Waits for all work, and gives one failure that nobody has been told of yet.
     #[inline]
     pub fn synchronize(&self) -> Result<()> {
-        self.flush().submitter.lock().synchronize()
+        let executor = self.flush();
+        if !executor.device().is_asynchronous() && !self.may_have_failed.load(Ordering::Acquire) {
+            return executor.device().check_alive();
+        }
+        let mut locked = executor.submitter.lock();
+        locked.synchronize().inspect(|()| self.may_have_failed.store(false, Ordering::Release))
     }
 
     /// What the device has done, with all that was pending.
@@ -311,20 +321,7 @@ impl Queue {
 }
 
 #[inline]
-fn views<'a>(groups: &[Group<'a>]) -> impl Iterator<Item = &'a View> {
-    groups.iter().flat_map(|group| &group.operands).filter_map(|operand| operand.view())
-}
-
-/// The graph's index for each program, unless one that is new to it is not admissible.
-fn program_indices(
-    graph: &mut Graph,
-    programs: &[&Traced],
-    is_admissible: impl Fn(&Traced) -> bool,
-) -> Option<SmallVec<[u32; 4]>> {
-    let mut indices = SmallVec::with_capacity(programs.len());
-    for run in programs.chunk_by(|a, b| a == b) {
-        let index = graph.program_index(run[0], || is_admissible(run[0]))?;
-        indices.extend(run.iter().map(|_| index));
-    }
-    Some(indices)
+fn all_storages(groups: &[Group<'_>], holds: impl Fn(&Storage) -> bool) -> bool {
+    let holds = |operand: &Operand<'_>| operand.view().is_none_or(|view| holds(view.storage()));
+    groups.iter().all(|group| group.operands.iter().all(holds))
 }

@@ -266,15 +266,18 @@ impl<'a> List<'a> {
             });
         }
         let mut launches = Launches::new(calls.len());
-        for (index, (call, output)) in entries() {
+        for (index, (call, output)) in entries().filter(|(_, (_, output))| output.numel() > 0) {
             self.load(index, &mut terms);
-            let (program, group) =
-                (&call.signature.program, call.group(self.entry, &terms, output));
+            let list = launches.on(output.device());
             if self.in_place {
-                launches.on(output.device()).push(program, group, call.may_alias)
-            } else {
-                launches.on(output.device()).push_independent(program, group)
+                list.updates(call.may_alias);
             }
+            call.bind(
+                self.entry,
+                &terms,
+                output,
+                list.push(&call.signature.program, output.shape()),
+            );
         }
         launches.run()
     }

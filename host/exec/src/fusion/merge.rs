@@ -44,6 +44,14 @@ impl Pattern {
     /// The programs that do the group's work, in order. Each is the longest that the driver takes,
     /// so one that lacks the rounding barrier gets a cut wherever a barrier would stand.
     pub(super) fn merge(&self, target: &Target<'_>) -> Result<Vec<Part>> {
+        // A step on its own keeps its very program, which the caches then find by its address.
+        if let [Stage { program, inputs, outputs, stored }] = &self.0[..]
+            && stored.count_ones() as usize == outputs.len()
+        {
+            let operands = inputs.iter().chain(outputs).copied().collect();
+            let scalars = (0..program.scalar_count()).collect();
+            return Ok(vec![Part { program: program.clone(), stages: 0..1, operands, scalars }]);
+        }
         let (mut parts, mut start) = (Vec::<Part>::new(), 0);
         while start < self.0.len() {
             for end in (start + 1..=self.0.len()).rev() {

@@ -8,6 +8,8 @@ use super::Graph;
 pub(crate) struct Liveness {
     /// For each storage, whether some tensor still has it.
     held: Vec<bool>,
+    /// Some storage is not held.
+    has_temporaries: bool,
     /// For each step, whether it is live and has not run.
     due: Vec<bool>,
     /// For each storage, the operands of due steps that use it.
@@ -21,12 +23,19 @@ impl Liveness {
         let held = (0..).zip(&graph.storages).map(|(index, tracked)| {
             graph.storage(index).map_or(0, Arc::strong_count) > tracked.slot_count as usize
         });
+        let held: Vec<bool> = held.collect();
+        let has_temporaries = held.contains(&false);
         let mut liveness = Self {
-            held: held.collect(),
-            due: vec![false; graph.steps.len()],
+            held,
+            has_temporaries,
+            due: vec![!has_temporaries; graph.steps.len()],
             remaining_uses: vec![0; graph.storages.len()],
             last_reader: vec![None; graph.uses.len()],
         };
+        // With none, every value is visible, and nothing is ever released.
+        if !has_temporaries {
+            return liveness;
+        }
         for (index, step) in graph.steps.iter().enumerate().rev() {
             let is_needed =
                 |value| liveness.last_reader(value).is_some() || liveness.is_visible(graph, value);
@@ -89,6 +98,9 @@ impl Liveness {
     #[inline]
     pub(crate) fn finish(&mut self, graph: &mut Graph, step: u32) {
         self.due[step as usize] = false;
+        if !self.has_temporaries {
+            return;
+        }
         for operand in graph.step(step).inputs.start..graph.step(step).outputs.end {
             let storage = graph.slot(graph.uses[operand as usize].slot).storage;
             if let Some(storage) = storage.filter(|&storage| !self.is_held(storage)) {

@@ -76,6 +76,8 @@ pub(crate) struct Use {
     pub(crate) source: Option<u32>,
     /// For an input, the one before it that reads the same value.
     earlier_reader: Option<u32>,
+    /// It has another shape than its step.
+    is_broadcast: bool,
 }
 
 pub(crate) struct Slot {
@@ -174,12 +176,6 @@ impl Graph {
     #[inline]
     pub(crate) fn dependencies(&self, step: &Step) -> &[Dependency] {
         &self.dependencies[indices(&step.dependencies)]
-    }
-
-    /// The elements that a step runs over.
-    #[inline]
-    pub(crate) fn shape(&self, step: &Step) -> &[i64] {
-        self.slot(self.outputs(step)[0].slot).operand().layout().shape()
     }
 
     /// The steps of those calls, of which there is at least one.

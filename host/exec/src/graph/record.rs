@@ -9,72 +9,74 @@ use opdock_base::program::Traced;
 use super::regions::{Access, Region, Regions};
 use super::{Call, Dependency, Graph, Place, Slot, Step, Tracked, Use, indices};
 use crate::caller::Caller;
+use crate::list::Stretch;
 use crate::storage::{Group, View};
 
 impl Graph {
-    /// The index of a program, which is entered if it is new and `is_admissible`.
-    pub(crate) fn program_index(
-        &mut self,
-        program: &Traced,
-        is_admissible: impl FnOnce() -> bool,
-    ) -> Option<u32> {
-        if let Some(&index) = self.program_indices.get(program) {
-            return Some(index);
-        }
-        let index = is_admissible().then_some(self.programs.len() as u32)?;
-        self.programs.push(program.clone());
-        self.program_indices.insert(program.clone(), index);
-        Some(index)
+    /// Whether some step runs this program.
+    pub(crate) fn has_program(&self, program: &Traced) -> bool {
+        self.program_indices.contains_key(program)
     }
 
-    /// Adds the steps of one call: groups that do not reduce, each with its program's index.
-    /// Unless the list `is_ordered`, no step writes an element that another touches.
-    pub(crate) fn push<'g, 'a: 'g>(
+    /// Adds the steps of one call, none of which reduces. Unless its list `is_ordered`, no step
+    /// writes an element that another touches.
+    pub(crate) fn push<'l, 'a: 'l>(
         &mut self,
         caller: &Caller<'_>,
-        steps: impl Iterator<Item = (u32, &'g Group<'a>)>,
+        stretches: impl Iterator<Item = Stretch<'l, 'a>>,
         is_ordered: bool,
     ) {
-        let write = if is_ordered {
-            Access::Written
-        } else {
-            Access::WrittenApart(self.steps.len() as u32)
-        };
-        let (caller, mut first) = (Caller::new(caller.operator, caller.id), None);
-        for (program, group) in steps {
-            let (index, latest_dependency) =
-                (self.steps.len() as u32, self.push_step(program, group, write));
-            if first.is_none() || latest_dependency >= first {
-                first = Some(index);
-                self.calls.push(Call { caller, steps: index..index });
+        let mut first = self.steps.len() as u32;
+        let write = if is_ordered { Access::Written } else { Access::WrittenApart(first) };
+        let caller = Caller::new(caller.operator, caller.id);
+        for (program, groups) in stretches {
+            let index = *self.program_indices.entry(program.clone()).or_insert_with(|| {
+                self.programs.push(program.clone());
+                self.programs.len() as u32 - 1
+            });
+            for group in groups {
+                let step = self.steps.len() as u32;
+                if self.push_step(index, program.inputs().len(), group, write) >= Some(first) {
+                    self.calls.push(Call { caller, steps: first..step });
+                    first = step;
+                }
+                self.steps[step as usize].call = self.calls.len() as u32;
             }
-            let call = self.calls.len() - 1;
-            self.calls[call].steps.end += 1;
-            self.steps[index as usize].call = call as u32;
         }
+        self.calls.push(Call { caller, steps: first..self.steps.len() as u32 });
     }
 
     /// Gives the latest step that the new one depends on.
     #[inline]
-    fn push_step(&mut self, program: u32, group: &Group<'_>, write: Access) -> Option<u32> {
-        let (step, input_count) =
-            (self.steps.len() as u32, self.programs[program as usize].inputs().len());
-        let [first_use, first_scalar, first_dependency] =
-            [self.uses.len(), self.scalars.len(), self.dependencies.len()].map(|at| at as u32);
-        let fences = self.fences.len();
+    fn push_step(
+        &mut self,
+        program: u32,
+        inputs: usize,
+        group: &Group<'_>,
+        write: Access,
+    ) -> Option<u32> {
+        let (step, fences) = (self.steps.len() as u32, self.fences.len());
+        let (first_use, first_dependency) =
+            (self.uses.len() as u32, self.dependencies.len() as u32);
+        // All slots are found first, so that a fence holds only earlier steps.
+        let (rank, numel) = (group.shape.len(), group.numel());
         for (index, operand) in group.operands.iter().enumerate() {
+            let layout = operand.layout();
             let slot = match operand.view() {
                 Some(view) => {
-                    self.find_slot(view, if index < input_count { Access::Read } else { write })
+                    self.find_slot(view, if index < inputs { Access::Read } else { write })
                 }
-                None => self.add_slot(Place::Position(operand.layout().clone().into()), None),
+                None => self.add_slot(Place::Position(layout.clone().into()), None),
             };
-            self.uses.push(Use { slot, step, source: None, earlier_reader: None });
+            let is_broadcast = (layout.rank(), layout.numel()) != (rank, numel);
+            self.uses.push(Use { slot, step, source: None, earlier_reader: None, is_broadcast });
         }
-        let (first_output, end) = (first_use + input_count as u32, self.uses.len() as u32);
+        let (first_output, end, mut latest) =
+            (first_use + inputs as u32, self.uses.len() as u32, None);
         for index in first_use..end {
-            self.link(index, index >= first_output, group.shape);
+            latest = latest.max(self.link(index, index >= first_output));
         }
+        let first_scalar = self.scalars.len() as u32;
         self.scalars.extend(group.scalars.iter().copied());
         self.steps.push(Step {
             call: 0,
@@ -87,51 +89,44 @@ impl Graph {
         if self.fences.len() > fences {
             self.fence_own_overlaps(first_use..end);
         }
-        let dependencies = self.dependencies[first_dependency as usize..].iter();
-        let latest = dependencies.filter_map(|&dependency| match dependency {
-            Dependency::Elementwise(step) | Dependency::Whole(step) => Some(step),
-            Dependency::Fence(fence) => self.fences[fence as usize].last().copied(),
-        });
-        latest.max()
+        latest
     }
 
-    /// Adds the dependencies of one operand of the step that is being added, which runs over `shape`.
+    /// Adds the dependencies of one operand of the step that is being added, and gives the latest.
     #[inline]
-    fn link(&mut self, index: u32, write: bool, shape: &[i64]) {
-        let Use { slot, step, .. } = self.uses[index as usize];
-        let Slot { storage, last_value, last_reader, fence, .. } = *self.slot(slot);
-        let Some(storage) = storage else { return };
-        self.storages[storage as usize].last_step = step;
-        let on = |earlier, aligned| match aligned {
-            true => Dependency::Elementwise(earlier),
-            false => Dependency::Whole(earlier),
-        };
-        match last_value.map(|value| self.uses[value as usize].step) {
-            Some(writer) if writer == step => {}
-            Some(writer) => {
-                let is_broadcast = !self.slot(slot).operand().layout().shape().iter().eq(shape);
-                self.dependencies.push(on(writer, !is_broadcast));
+    fn link(&mut self, index: u32, write: bool) -> Option<u32> {
+        let Self { uses, slots, storages, fences, dependencies, .. } = self;
+        let Use { slot, step, is_broadcast, .. } = uses[index as usize];
+        let slot = &mut slots[slot as usize];
+        storages[slot.storage? as usize].last_step = step;
+        let (source, mut reader, mut latest) = (slot.last_value, slot.last_reader, None);
+        let mut depend = |earlier: u32, is_broadcast: bool| {
+            if earlier != step {
+                latest = latest.max(Some(earlier));
+                let on = if is_broadcast { Dependency::Whole } else { Dependency::Elementwise };
+                dependencies.push(on(earlier));
             }
-            None => self.dependencies.extend(fence.map(Dependency::Fence)),
+        };
+        // A reader comes after the writer already, and so does whatever comes after the reader.
+        let is_ordered_by_reader = write && reader.is_some();
+        if let Some(value) = source.filter(|_| !is_ordered_by_reader) {
+            depend(uses[value as usize].step, is_broadcast);
         }
         if write {
-            let mut reader = last_reader;
-            while let Some(&Use { step: earlier, earlier_reader, .. }) =
-                reader.map(|at| &self.uses[at as usize])
-            {
-                if earlier != step {
-                    let aligned = self.shape(self.step(earlier)).iter().eq(shape);
-                    self.dependencies.push(on(earlier, aligned));
-                }
-                reader = earlier_reader;
+            while let Some(input) = reader.map(|at| &uses[at as usize]) {
+                depend(input.step, input.is_broadcast);
+                reader = input.earlier_reader;
             }
-            let slot = &mut self.slots[slot as usize];
             (slot.last_value, slot.last_reader) = (Some(index), None);
         } else {
-            let input = &mut self.uses[index as usize];
-            (input.source, input.earlier_reader) = (last_value, last_reader);
-            self.slots[slot as usize].last_reader = Some(index);
+            let input = &mut uses[index as usize];
+            (input.source, input.earlier_reader, slot.last_reader) = (source, reader, Some(index));
         }
+        if let (None, Some(fence)) = (source, slot.fence) {
+            dependencies.push(Dependency::Fence(fence));
+            latest = latest.max(fences[fence as usize].last().copied());
+        }
+        latest
     }
 
     #[inline]

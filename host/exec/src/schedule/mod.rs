@@ -97,7 +97,7 @@ impl Run<'_> {
     /// Runs the steps of one call that are still due, unfused.
     fn launch_call(&mut self, call: usize) {
         let steps = self.graph.calls[call].steps.clone();
-        let due: Vec<u32> = steps.filter(|&step| self.liveness.is_due(step)).collect();
+        let mut due: Vec<u32> = steps.filter(|&step| self.liveness.is_due(step)).collect();
         if due.is_empty() {
             return;
         }
@@ -105,34 +105,35 @@ impl Run<'_> {
             (self.executor, Arc::from([self.graph.calls[call].caller.operator]));
         let _scope =
             executor.settings().observer.enter(executor.device(), Scope::Fused(&operators));
-        if let Err(error) = self.launch_steps(&Caller::deferred(&operators), &due) {
+        if let Err(error) = self.launch_steps(&Caller::deferred(&operators), &mut due) {
             self.abandon(due.into_iter(), error, &operators);
         }
     }
 
-    fn launch_steps(&mut self, caller: &Caller<'_>, steps: &[u32]) -> Result<()> {
+    fn launch_steps(&mut self, caller: &Caller<'_>, steps: &mut [u32]) -> Result<()> {
         let graph = &*self.graph;
-        let programs = distinct(steps.iter().map(|&step| graph.program(graph.step(step))));
-        let programs: SmallVec<[Traced; 1]> = programs.into_iter().cloned().collect();
-        if programs.len() > 1 {
+        let program_of = |&step: &u32| graph.step(step).program;
+        steps.sort_by_key(program_of);
+        let counts =
+            Vec::from_iter(steps.chunk_by(|a, b| program_of(a) == program_of(b)).map(<[_]>::len));
+        if counts.len() > 1 {
             // A list whose memory does not fit is not begun, as it would not have been at its call.
             let all = || steps.iter().map(|&step| graph.step(step));
             let reads = all().flat_map(|step| views(graph, graph.inputs(step)));
             let writes = all().flat_map(|step| views(graph, graph.outputs(step)));
             self.executor.submitter.lock().make_ready(caller, reads, writes)?;
         }
-        for program in &programs {
-            let graph = &*self.graph;
-            let own =
-                steps.iter().copied().filter(|&step| graph.program(graph.step(step)) == program);
-            let own: Vec<u32> = own.collect();
-            let groups: Vec<_> = own.iter().map(|&step| group(graph, step)).collect();
-            let launched = or_declined(self.executor.launch_whole(caller, program, &groups))?;
-            drop(groups);
-            for step in own {
+        let mut rest = &*steps;
+        for count in counts {
+            let own;
+            (own, rest) = rest.split_at(count);
+            let program = &self.graph.program(self.graph.step(own[0])).clone();
+            let launched = self.executor.launch_whole(caller, program, &groups(self.graph, own));
+            let is_declined = or_declined(launched)?.is_err();
+            for &step in own {
                 // On the other routes, one step at a time keeps it known which of them have run.
-                if launched.is_err() {
-                    self.executor.launch(caller, program, &[group(self.graph, step)])?;
+                if is_declined {
+                    self.executor.launch(caller, program, &groups(self.graph, &[step]))?;
                 }
                 self.liveness.finish(self.graph, step);
             }
@@ -171,14 +172,17 @@ fn views<'g>(graph: &'g Graph, operands: &'g [Use]) -> impl Iterator<Item = &'g 
     operands.iter().filter_map(|operand| graph.slot(operand.slot).view())
 }
 
-/// The operands of one step on its own.
-#[inline]
-fn group(graph: &Graph, step: u32) -> Group<'_> {
-    let step = graph.step(step);
-    let mut group =
-        Group::new(graph.shape(step), SmallVec::new(), SmallVec::from_slice(graph.scalars(step)));
-    for operand in graph.operands(step) {
-        group.operands.push(graph.slot(operand.slot).operand());
+/// The operands of steps that run unfused.
+fn groups<'g>(graph: &'g Graph, steps: &[u32]) -> Vec<Group<'g>> {
+    let mut groups = Vec::with_capacity(steps.len());
+    for step in steps.iter().map(|&step| graph.step(step)) {
+        let group = groups.push_mut(Group::new(&[], SmallVec::new(), SmallVec::new()));
+        graph.scalars(step).iter().for_each(|&scalar| group.scalars.push(scalar));
+        for operand in graph.operands(step).iter().map(|it| graph.slot(it.slot).operand()) {
+            // The last operand is an output, which has the step's shape.
+            group.shape = operand.layout().shape();
+            group.operands.push(operand);
+        }
     }
-    group
+    groups
 }

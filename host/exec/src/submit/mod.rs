@@ -154,12 +154,8 @@ impl Locked<'_> {
     }
 
     /// Waits for queued work, and gives an error that nobody has been told of yet.
-    #[inline]
     pub(crate) fn synchronize(&mut self) -> Result<()> {
-        match self.submitter.device().is_asynchronous() {
-            true => self.settle()?,
-            false => self.submitter.device().check_alive()?,
-        }
+        self.settle()?;
         self.state.failures.report().map_or(Ok(()), Err)
     }
 

@@ -174,7 +174,8 @@ fn each(
         let Compiled { program, scalars, .. } = &programs[*program].1;
         let group =
             Group::new(tensor.shape(), smallvec![tensor.into(), output.into()], scalars.clone());
-        launches.on(tensor.device()).push_independent(
+        launches.push(
+            tensor.device(),
             program,
             Group { reduced: if reduction.is_some() { u32::MAX } else { 0 }, ..group },
         );

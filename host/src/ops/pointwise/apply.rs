@@ -213,15 +213,15 @@ impl Checked {
         Ok((Self { signature, may_alias: false, only_program: false, irregular }, grown))
     }
 
-    /// The operands of its program.
+    /// Gives a group the operands of its program.
     #[inline]
-    pub(in crate::ops) fn group<'a>(
+    pub(in crate::ops) fn bind<'a>(
         &self,
         entry: &Entry,
         terms: &[Term<'a>],
         output: &'a Tensor,
-    ) -> Group<'a> {
-        let mut group = Group::new(output.shape(), SmallVec::new(), SmallVec::new());
+        group: &mut Group<'a>,
+    ) {
         for &slot in &self.signature.inputs {
             if let Term::Tensor(tensor) = terms[slot] {
                 group.operands.push(tensor.into());
@@ -237,7 +237,6 @@ impl Checked {
                 );
             }
         }
-        group
     }
 
     /// The device's kernel for it, if there is one.
@@ -264,7 +263,8 @@ impl Checked {
             router::note(Route::Native);
             return Ok(());
         }
-        let group = self.group(entry, terms, output);
+        let mut group = Group::new(output.shape(), SmallVec::new(), SmallVec::new());
+        self.bind(entry, terms, output, &mut group);
         router::launch(output.device(), &self.signature.program, &group, self.may_alias)
     }
 

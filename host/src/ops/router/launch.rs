@@ -42,7 +42,7 @@ pub(crate) fn check_overlaps<'a>(
 }
 
 /// The groups of one call on lists, which run as if one after the other. They may be on several
-/// devices, and may be empty.
+/// devices.
 pub(crate) struct Launches<'p, 'a> {
     lists: SmallVec<[(&'a Device, List<'p, 'a>); 1]>,
     expected: usize,
@@ -52,6 +52,14 @@ impl<'p, 'a> Launches<'p, 'a> {
     /// With room for about that many groups.
     pub(crate) fn new(expected: usize) -> Self {
         Self { lists: SmallVec::new(), expected }
+    }
+
+    /// Adds a group that writes a new tensor, or a part of one that no other group touches.
+    pub(crate) fn push(&mut self, device: &'a Device, program: &'p Traced, group: Group<'a>) {
+        if !group.is_empty() {
+            let shape = group.shape;
+            *self.on(device).push(program, shape) = group;
+        }
     }
 
     /// The groups of one device.

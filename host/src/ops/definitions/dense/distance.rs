@@ -108,9 +108,7 @@ fn plan_pdist(args: Args<'_>) -> Result<Plan<'_>> {
         for [later, row, output] in &operands {
             let operands = smallvec![later.into(), row.into(), output.into()];
             let group = Group::new(later.shape(), operands, scalars.clone());
-            launches
-                .on(output.device())
-                .push_independent(&program, Group { reduced: 0b10, ..group });
+            launches.push(output.device(), &program, Group { reduced: 0b10, ..group });
         }
         launches.run()?;
         rooted(totals.view(&[pairs])?, order)

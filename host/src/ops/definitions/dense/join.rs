@@ -161,9 +161,7 @@ fn fill_slots(slots: &[(&Tensor, Tensor)]) -> Result<()> {
     for (dtype, program) in &copies {
         for (part, slot) in slots.iter().filter(|(part, _)| part.dtype() == *dtype) {
             let operands = smallvec![(*part).into(), slot.into()];
-            launches
-                .on(slot.device())
-                .push_independent(program, Group::new(slot.shape(), operands, smallvec![]));
+            launches.push(slot.device(), program, Group::new(slot.shape(), operands, smallvec![]));
         }
     }
     launches.run()

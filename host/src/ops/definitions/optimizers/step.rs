@@ -99,7 +99,8 @@ pub(super) fn plan<'a>(
     Ok(Plan::new([], move || {
         let mut launches = Launches::new(length);
         for (device, program, group, may_alias) in groups {
-            launches.on(device).push(&programs[program].1.program, group, may_alias);
+            launches.on(device).updates(may_alias);
+            launches.push(device, &programs[program].1.program, group);
         }
         launches.run()
     }))
