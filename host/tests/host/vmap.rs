@@ -233,8 +233,9 @@ fn the_caller_chooses_what_the_examples_draw() -> Result<()> {
     let cpu = &runtime.device("cpu")?;
     let (rows, shared) =
         (Tensor::zeros(cpu, &[2, 16], DType::F32)?, Tensor::ones(cpu, &[16], DType::F32)?);
+    type Draw<'a> = &'a dyn Fn(Tensor) -> Result<Tensor>;
     // Each with whether it is right without a choice, since it draws for each example.
-    let draws: [(&dyn Fn(Tensor) -> Result<Tensor>, bool); 6] = [
+    let draws: [(Draw<'_>, bool); 6] = [
         (&|_| Tensor::randn(cpu, &[16], DType::F32), false),
         (&|_| Tensor::randperm(cpu, 16), false),
         (&|_| Ok(shared.dropout(0.5)?.0), false),

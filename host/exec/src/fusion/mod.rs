@@ -1,10 +1,10 @@
 //! Plans the launches of pending steps, and launches nothing.
 //!
-//! [`groups`] finds the steps that can be one program, and [`merge`] writes that program. Groups of
+//! [`groups`] finds the steps that can be one program, and [`program`] writes that program. Groups of
 //! one level that are built alike share a launch, so a list stays a list.
 
 mod groups;
-mod merge;
+mod program;
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -16,17 +16,17 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 pub(crate) use groups::MOST_OUTPUTS;
-pub(crate) use merge::{Part, Target};
+pub(crate) use program::{Part, Target};
 
 use self::groups::FusionGroup;
-use self::merge::{Pattern, Stage};
+use self::program::{Pattern, Stage};
 use crate::graph::{Graph, Liveness, Use};
 use crate::list::distinct;
 use crate::storage::Group;
 
 const CACHED_PATTERNS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
-/// Keeps fused programs by their structure, so that a training loop merges and compiles once.
+/// Keeps fused programs by their structure, so that a training loop plans and compiles once.
 pub(crate) struct Planner(LruCache<Pattern, Arc<[Part]>, FxBuildHasher>);
 
 impl Default for Planner {
@@ -105,8 +105,8 @@ impl Planner {
         }
         let operators =
             distinct(group.members.iter().map(|it| graph.caller(graph.step(it.step)).operator));
-        let merge = |pattern: &Pattern| pattern.merge(target).map(Arc::from);
-        let parts = self.0.try_get_or_insert_with_key(Pattern(stages), merge)?.clone();
+        let fuse = |pattern: &Pattern| pattern.fuse(target).map(Arc::from);
+        let parts = self.0.try_get_or_insert_with_key(Pattern(stages), fuse)?.clone();
         Ok(Batch {
             parts,
             operators: operators.into(),

@@ -107,7 +107,7 @@ struct Target {
     /// Makes the host route an error
     #[arg(long, global = true)]
     strict: bool,
-    /// Launches each call at once, and merges none
+    /// Launches each call at once, and fuses none
     #[arg(long, global = true)]
     no_fusion: bool,
     /// Where compiled kernels and tunings are kept [default: opdock in the user's cache folder]

@@ -3,6 +3,9 @@
 //! A driver with the whole core runs every definition. For any other, the definition itself says
 //! what it needs: it is run on a stand-in, which declares what the driver does and holds no data.
 
+use std::collections::hash_map::Entry;
+
+use opdock_base::layout::Layout;
 use opdock_base::promote::DTypes;
 use opdock_base::{Decline, Result};
 use rustc_hash::FxHashMap;
@@ -60,9 +63,9 @@ fn without_data(values: &[Value], stand_in: &Device) -> Result<Vec<Value>> {
     let mut storages = FxHashMap::default();
     let mut values = map_tensors(values, |tensor| {
         let storage = tensor.storage();
-        if !storages.contains_key(&storage.id()) {
-            let layout = opdock_base::layout::Layout::contiguous(&[storage.bytes() as i64])?;
-            storages.insert(storage.id(), stand_in.queue().allocate(&caller(), layout, DType::U8)?);
+        if let Entry::Vacant(entry) = storages.entry(storage.id()) {
+            let layout = Layout::contiguous(&[storage.bytes() as i64])?;
+            entry.insert(stand_in.queue().allocate(&caller(), layout, DType::U8)?);
         }
         let view = storages[&storage.id()].reinterpret(tensor.layout().clone(), tensor.dtype());
         Ok(Tensor::from_view(stand_in, view))

@@ -80,7 +80,9 @@ impl<'p, 'a> Launches<'p, 'a> {
             device.queue().prepare_list(caller, list)?;
         }
         for (device, list) in &self.lists {
-            device.queue().launch_list(caller, list)?.map(note);
+            if let Some(served) = device.queue().launch_list(caller, list)? {
+                note(served);
+            }
         }
         Ok(())
     }

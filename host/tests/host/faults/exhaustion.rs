@@ -120,7 +120,8 @@ fn at_every_allocation_of_every_operator() {
             };
             let contents = |values: &[Value]| {
                 let tensors = values.iter().flat_map(Value::tensors);
-                tensors.map(|tensor| tensor.to_bytes().expect(operator.name())).collect::<Vec<_>>()
+                let name = operator.name();
+                tensors.map(|tensor| tensor.to_bytes().expect(name)).collect::<Vec<_>>()
             };
             let (before, clean) = (contents(&sample()), sample());
             let Ok(results) = device.call(operator.name(), &clean) else { continue };

@@ -43,7 +43,7 @@ pub(crate) struct Target<'a> {
 impl Pattern {
     /// The programs that do the group's work, in order. Each is the longest that the driver takes,
     /// so one that lacks the rounding barrier gets a cut wherever a barrier would stand.
-    pub(super) fn merge(&self, target: &Target<'_>) -> Result<Vec<Part>> {
+    pub(super) fn fuse(&self, target: &Target<'_>) -> Result<Vec<Part>> {
         // A step on its own keeps its very program, which the caches then find by its address.
         if let [Stage { program, inputs, outputs, stored }] = &self.0[..]
             && stored.count_ones() as usize == outputs.len()
