@@ -3,7 +3,7 @@
 //! Work that a driver began and failed may have written anything, so its outputs are *poisoned*:
 //! reading one is an error until it is overwritten. Work that never ran, for lack of memory say,
 //! has written nothing. Its new tensors are poisoned too, but a tensor that it should have updated
-//! is only *stale*: the first use of it reports the error, and after that it reads as it was.
+//! is only *stale*: using it fails until the error has been reported, and then it reads as it was.
 
 use std::sync::{Arc, Weak};
 
@@ -11,6 +11,7 @@ use opdock_base::Error;
 use rustc_hash::FxHashMap;
 
 use crate::caller::Caller;
+use crate::list::distinct;
 use crate::storage::{Storage, View};
 
 /// The device is synchronized before more submissions than this are in flight.
@@ -99,7 +100,17 @@ impl Failures {
     /// One error that nobody has been told of, which now counts as reported.
     #[inline]
     pub(crate) fn report(&mut self) -> Option<Error> {
-        self.failed.take().or_else(|| self.take_skipped().map(Skipped::into_error))
+        let Some(mut failed) = self.failed.take() else {
+            return self.take_skipped().map(Skipped::into_error);
+        };
+        // The work that did not run because of this failure is part of it.
+        if self.skipped.as_ref().is_some_and(|skipped| !writes_nothing(&skipped.cause))
+            && let Error::Deferred { operators, .. } = &mut failed
+        {
+            let skipped = self.take_skipped().into_iter().flat_map(|skipped| skipped.operators);
+            *operators = distinct(operators.iter().copied().chain(skipped.map(|it| it.0)));
+        }
+        Some(failed)
     }
 
     #[inline]
@@ -124,8 +135,8 @@ impl Failures {
         }
     }
 
-    /// Notes that a call which has returned will never write `output`, because of `cause`. The
-    /// report names it if it is `held` by anyone.
+    /// Notes that a call which has returned will never begin to write `output`, because of `cause`.
+    /// The report names it if it is `held` by anyone.
     pub(crate) fn abandon(
         &mut self,
         caller: &Caller<'_>,
@@ -134,9 +145,6 @@ impl Failures {
         cause: &Error,
     ) {
         let storage = output.storage();
-        if !writes_nothing(cause) {
-            return self.poison(storage, cause);
-        }
         let is_result = storage.is_result_of(caller.id);
         if is_result {
             self.poison(storage, cause);

@@ -125,6 +125,7 @@ impl Queue {
     ) -> Result<View> {
         let submitter = &self.executor.submitter;
         View::new(&submitter.pool, layout, dtype, lazy)
+            .inspect(|view| view.storage().set_creator(caller.id))
             .map_err(|error| submitter.lock().reported(caller, error))
     }
 
@@ -162,11 +163,12 @@ impl Queue {
         let (all, may_alias) = (list.all_stretches(), list.may_alias);
         match (all.clone().next(), &list.groups[..]) {
             (None, _) => return Ok(None),
-            (Some((program, _)), [group]) => {
-                return self.launch(caller, program, group, may_alias).map(Some);
-            }
-            // A list with several outputs is a fused optimizer, which has nothing left to gain.
+            // A list with several outputs is a fused optimizer, which has nothing left to gain, and
+            // whose caller counts the step if the call succeeds.
             _ if may_alias || all.clone().any(|(program, _)| program.outputs().len() > 1) => {}
+            (Some((program, _)), [group]) => {
+                return self.launch(caller, program, group, false).map(Some);
+            }
             _ if self.would_defer(i64::MAX) && self.defer(caller, all, list.is_ordered) => {
                 return Ok(Some(Served::Program));
             }
@@ -283,7 +285,7 @@ impl Queue {
         pending.graph.push(caller, stretches.clone(), is_ordered);
         for (program, groups) in stretches {
             for group in groups {
-                group.writes(program).for_each(|output| output.storage().count_write(caller.id));
+                group.writes(program).for_each(|output| output.count_write(caller.id));
             }
         }
         self.has_pending.store(true, Ordering::Release);

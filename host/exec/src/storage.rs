@@ -29,7 +29,8 @@ pub struct Storage {
     /// The layout and dtype that it was made for.
     original: (Layout, DType),
     writes: AtomicU64,
-    first_writer: AtomicU64,
+    /// The id of the call that gives it its first contents.
+    creator: AtomicU64,
     /// The record of failure has an entry for it.
     marked: AtomicBool,
     /// Its index in the graph of pending work, unless that is left over from an earlier graph.
@@ -61,20 +62,14 @@ impl Storage {
         self.writes.load(Relaxed)
     }
 
-    /// Counts a write for the call with that id. Readers ask only whether the count has changed, so
-    /// this needs no atomic addition.
-    #[inline]
-    pub(crate) fn count_write(&self, call: u64) {
-        let earlier = self.writes();
-        if earlier == 0 {
-            self.first_writer.store(call, Relaxed);
-        }
-        self.writes.store(earlier + 1, Relaxed);
-    }
-
     /// Whether the call with that id gives it its first contents, as opposed to updating them.
     pub(crate) fn is_result_of(&self, call: u64) -> bool {
-        self.first_writer.load(Relaxed) == call
+        self.creator.load(Relaxed) == call
+    }
+
+    #[inline]
+    pub(crate) fn set_creator(&self, call: u64) {
+        self.creator.store(call, Relaxed);
     }
 
     #[inline]
@@ -168,7 +163,7 @@ impl View {
             bytes,
             original: (layout, dtype),
             writes: 0.into(),
-            first_writer: 0.into(),
+            creator: 0.into(),
             marked: false.into(),
             graph_index: 0.into(),
         };
@@ -242,6 +237,18 @@ impl View {
     /// Whether writing it replaces all that its storage holds.
     pub fn fills_storage(&self) -> bool {
         self.layout().is_dense() && self.byte_span().len() == self.storage.bytes()
+    }
+
+    /// Counts a write for the call with that id. Readers ask only whether the count has changed, so
+    /// this needs no atomic addition.
+    #[inline]
+    pub(crate) fn count_write(&self, call: u64) {
+        let (storage, earlier) = (&self.storage, self.storage.writes());
+        // A call that fills the result of `empty` has made that tensor as much as if it were its own.
+        if earlier == 0 && !storage.is_result_of(call) && self.fills_storage() {
+            storage.set_creator(call);
+        }
+        storage.writes.store(earlier + 1, Relaxed);
     }
 
     /// How its elements relate to another view's.

@@ -75,7 +75,7 @@ pub fn upload(target: &Tensor, bytes: &[u8]) -> Result<()> {
 
 /// Waits for queued work, and reads the bytes of a contiguous view that has elements.
 pub fn download(source: &Tensor, bytes: &mut [u8]) -> Result<()> {
-    source.device().flush().download(source.as_view(), bytes)
+    source.device().flush().download(&router::caller(), source.as_view(), bytes)
 }
 
 /// Counts a round trip that the framework is about to make, unless strict mode refuses it.

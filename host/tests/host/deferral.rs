@@ -195,6 +195,17 @@ fn a_product_is_rounded_before_the_next_operator_adds_to_it() -> Result<()> {
 }
 
 #[test]
+fn work_that_nobody_can_see_is_never_launched() -> Result<()> {
+    let device = runtime().device("cpu")?;
+    let x = counting(&device, &[4096]);
+    let before = device.counters().launches;
+    (0..100_000).try_for_each(|_| x.add_(1))?;
+    drop(x);
+    assert_eq!(device.counters().launches, before);
+    Ok(())
+}
+
+#[test]
 fn interleaved_outputs_of_one_step_come_before_later_steps() -> Result<()> {
     let [[device], _] = fused_and_eager(["cpu"]);
     let (x, pairs) = (counting(&device, &[5000]), Tensor::zeros(&device, &[5000, 2], DType::F32)?);

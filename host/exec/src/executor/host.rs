@@ -215,7 +215,7 @@ impl Trip<'_> {
     pub fn fetch(&self, view: &View) -> Result<()> {
         for piece in pieces(view)? {
             let mut bytes = zeroed(piece.byte_span().len())?;
-            self.executor.download(&piece, &mut bytes)?;
+            self.executor.download(self.caller, &piece, &mut bytes)?;
             self.executor.host()?.upload(self.caller, &self.image(&piece)?, &bytes)?;
         }
         Ok(())
@@ -226,7 +226,7 @@ impl Trip<'_> {
         for piece in pieces(view)? {
             let span = piece.byte_span();
             let mut computed = zeroed(span.len())?;
-            self.executor.host()?.download(&self.image(&piece)?, &mut computed)?;
+            self.executor.host()?.download(self.caller, &self.image(&piece)?, &mut computed)?;
             if piece.layout().is_dense() {
                 self.executor.upload(self.caller, &piece, &computed)?;
                 continue;
@@ -234,7 +234,7 @@ impl Trip<'_> {
             // The upload also writes the gaps, which another thread may have changed meanwhile.
             let (mut current, size) = (zeroed(span.len())?, piece.dtype().size());
             let mut locked = self.executor.submitter.lock();
-            locked.download(&piece, &mut current)?;
+            locked.download(self.caller, &piece, &mut current)?;
             piece.layout().for_each_run(|run| {
                 let [start, end] = [run.start, run.end].map(|at| at as usize * size - span.start);
                 current[start..end].copy_from_slice(&computed[start..end]);
@@ -250,7 +250,7 @@ impl Trip<'_> {
         let copy = self.executor.allocate(self.caller, layout, result.dtype())?;
         if result.numel() > 0 {
             let mut bytes = zeroed(result.byte_span().len())?;
-            self.executor.host()?.download(result, &mut bytes)?;
+            self.executor.host()?.download(self.caller, result, &mut bytes)?;
             self.executor.upload(self.caller, &copy, &bytes)?;
         }
         Ok(copy)
@@ -263,7 +263,7 @@ impl Trip<'_> {
             return Ok(vec![table.clone()]);
         }
         let mut bytes = zeroed(index.numel() as usize * size_of::<i64>())?;
-        self.executor.host()?.read(&self.image(index)?, &mut bytes)?;
+        self.executor.host()?.read(self.caller, &self.image(index)?, &mut bytes)?;
         let (layout, [_, length, inner]) =
             (table.layout(), [0, 1, 2].map(|dim| index.shape()[dim]));
         let mut positions = Vec::new();

@@ -138,7 +138,8 @@ impl Lowering<'_, '_> {
         let mut uniforms = vec![0; program.inputs().len()];
         for (index, input) in program.inputs().iter().enumerate() {
             if let (InputKind::Uniform, Some(view)) = (input.kind, group.operands[index].view()) {
-                uniforms[index] = self.executor.peek(view)?[0].to_bits(input.dtype.loads_as());
+                uniforms[index] =
+                    self.executor.peek(self.caller, view)?[0].to_bits(input.dtype.loads_as());
             }
         }
         let prologue =

@@ -52,23 +52,27 @@ impl Executor {
     }
 
     /// Waits for queued work, and reads the bytes from such a view's first element to its last.
-    pub fn download(&self, source: &View, bytes: &mut [u8]) -> Result<()> {
-        self.submitter.lock().download(source, bytes)
+    pub fn download(&self, caller: &Caller<'_>, source: &View, bytes: &mut [u8]) -> Result<()> {
+        self.submitter.lock().download(caller, source, bytes)
     }
 
     /// Reads a view's elements in row-major order.
-    pub fn read(&self, source: &View, target: &mut [u8]) -> Result<()> {
+    pub fn read(&self, caller: &Caller<'_>, source: &View, target: &mut [u8]) -> Result<()> {
         if source.numel() == 0 {
             return Ok(());
         } else if source.layout().is_contiguous() {
-            return self.download(source, target);
+            return self.download(caller, source, target);
         }
         // The pages that no piece touches cost nothing.
         let (span, size) = (source.byte_span(), source.dtype().size());
         let (mut image, mut locked) = (zeroed::<u8>(span.len())?, self.submitter.lock());
         for piece in pieces(source)? {
             let bytes = piece.byte_span();
-            locked.download(&piece, &mut image[bytes.start - span.start..][..bytes.len()])?;
+            locked.download(
+                caller,
+                &piece,
+                &mut image[bytes.start - span.start..][..bytes.len()],
+            )?;
         }
         drop(locked);
         for (element, position) in target.chunks_exact_mut(size).zip(source.layout().positions()) {
@@ -78,11 +82,11 @@ impl Executor {
     }
 
     /// Reads a few sizes, flags or step counts for an operator. Strict mode allows and counts it.
-    pub fn peek(&self, source: &View) -> Result<Vec<Scalar>> {
+    pub fn peek(&self, caller: &Caller<'_>, source: &View) -> Result<Vec<Scalar>> {
         self.submitter.lock().state.counters.small_reads += 1;
         let dtype = source.dtype();
         let mut bytes = zeroed(source.numel() as usize * dtype.size())?;
-        self.read(source, &mut bytes)?;
+        self.read(caller, source, &mut bytes)?;
         Ok(bytes.chunks_exact(dtype.size()).map(|element| decode(dtype, element)).collect())
     }
 

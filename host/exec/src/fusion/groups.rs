@@ -148,13 +148,14 @@ impl Forest {
         step.checked_sub(self.first).map(|index| self.trees[index as usize].level)
     }
 
+    /// It halves the path as it goes, since steps that are not due join in chains of any length.
     #[inline]
-    fn root(&mut self, step: u32) -> u32 {
-        let mut root = step;
-        while self.tree(root).parent != root {
-            root = self.tree(root).parent;
+    fn root(&mut self, mut step: u32) -> u32 {
+        while self.tree(step).parent != step {
+            let parent = self.tree(step).parent;
+            let grandparent = self.tree(parent).parent;
+            (self.tree(step).parent, step) = (grandparent, grandparent);
         }
-        self.tree(step).parent = root;
-        root
+        step
     }
 }

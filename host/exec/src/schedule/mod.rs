@@ -78,12 +78,11 @@ impl Run<'_> {
         let _scope =
             executor.settings().observer.enter(executor.device(), Scope::Fused(&batch.operators));
         for part in batch.parts.iter() {
-            let groups = batch.groups(self.graph, part);
-            let launched = executor.launch_whole(caller, &part.program, &groups);
-            drop(groups);
+            let launched =
+                executor.launch_whole(caller, &part.program, &batch.groups(self.graph, part));
             match launched {
                 Ok(()) => batch.steps(part).for_each(|step| self.liveness.finish(self.graph, step)),
-                // The outputs may be half written, so these steps cannot run again.
+                // If the launch had begun, it has poisoned its outputs, so no step can run again.
                 Err(Stop::Failed(error @ Error::Driver { .. })) => {
                     self.abandon(batch.steps(part), error, &batch.operators);
                     return false;

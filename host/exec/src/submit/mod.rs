@@ -104,11 +104,16 @@ impl Locked<'_> {
     }
 
     /// Waits for queued work, and reads the bytes from a view's first element to its last.
-    pub(crate) fn download(&mut self, source: &View, bytes: &mut [u8]) -> Result<()> {
+    pub(crate) fn download(
+        &mut self,
+        caller: &Caller<'_>,
+        source: &View,
+        bytes: &mut [u8],
+    ) -> Result<()> {
         if self.state.failures.in_flight() > 0 {
             self.settle()?;
         }
-        let (span, caller) = (source.byte_span(), &Caller::new("download", 0));
+        let (span, caller) = (source.byte_span(), &Caller { operator: "download", ..*caller });
         assert_eq!(span.len(), bytes.len(), "a download fits its view");
         self.make_ready(caller, [source].into_iter(), [].into_iter())?;
         let done = self.timed(Activity::Download(span.len()), |locked| {
@@ -205,7 +210,7 @@ impl Locked<'_> {
                 for view in writes.clone() {
                     // Pending work was counted when it was called.
                     if caller.deferred.is_none() {
-                        view.storage().count_write(caller.id);
+                        view.count_write(caller.id);
                     }
                     if view.storage().is_marked() {
                         failures.overwrite(view);

@@ -7,6 +7,7 @@ use std::any::Any;
 use std::cell::{Cell, RefCell};
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use opdock_base::{Error, Result};
 use opdock_exec::Caller;
@@ -35,8 +36,8 @@ pub(crate) trait CallObserver: Observer + Any {
 struct Context {
     /// The operator that the user called.
     operator: Cell<Option<&'static str>>,
-    /// How many calls the user has made on this thread.
-    calls: Cell<u64>,
+    /// The id of the latest call that the user made on this thread.
+    call: Cell<u64>,
     /// The slowest route so far.
     route: Cell<Route>,
     /// The next call is all that the running one does.
@@ -44,6 +45,21 @@ struct Context {
     /// It is empty whenever the thread is in no user's code, so it needs no destructor, which would
     /// make every access to the context check for one.
     inside: ManuallyDrop<RefCell<Inside>>,
+}
+
+impl Context {
+    /// Gives the next call an id that no other has had. Threads take ids a block at a time.
+    #[inline]
+    fn begin_call(&self) -> u64 {
+        const BLOCK: u64 = 1 << 16;
+        static NEXT_BLOCK: AtomicU64 = AtomicU64::new(0);
+        let mut latest = self.call.get();
+        if latest.is_multiple_of(BLOCK) {
+            latest = NEXT_BLOCK.fetch_add(BLOCK, Ordering::Relaxed);
+        }
+        self.call.set(latest + 1);
+        latest + 1
+    }
 }
 
 /// The user's code that a thread is inside of.
@@ -59,7 +75,7 @@ thread_local! {
     static CONTEXT: Context = const {
         Context {
             operator: Cell::new(None),
-            calls: Cell::new(0),
+            call: Cell::new(0),
             route: Cell::new(Route::View),
             single_step: Cell::new(false),
             inside: ManuallyDrop::new(RefCell::new(Inside { functions: Vec::new(), levels: Vec::new() })),
@@ -113,12 +129,8 @@ pub(crate) fn unnoted<T>(staging: impl FnOnce() -> T) -> T {
 #[inline]
 pub(crate) fn caller() -> Caller<'static> {
     CONTEXT.with(|context| match context.operator.get() {
-        // The context's address keeps the calls of different threads apart.
-        Some(operator) => {
-            let thread = (std::ptr::from_ref(context).addr() as u64).rotate_left(24);
-            Caller::new(operator, thread.wrapping_add(context.calls.get()))
-        }
-        None => Caller::new("a transfer", 0),
+        Some(operator) => Caller::new(operator, context.call.get()),
+        None => Caller::new("a transfer", context.begin_call()),
     })
 }
 
@@ -146,7 +158,7 @@ pub(crate) fn scoped<T>(
         let outer = context.operator.get();
         if outer.is_none() {
             context.operator.set(Some(name));
-            context.calls.update(|calls| calls + 1);
+            context.begin_call();
         } else if !context.single_step.take() {
             context.route.update(|route| route.max(Route::Composite));
         }

@@ -79,7 +79,7 @@ impl Tensor {
     /// Reads a few sizes, flags or step counts for an operator. Strict mode allows and counts it.
     pub(crate) fn peek(&self) -> Result<Vec<Scalar>> {
         self.check_has_data()?;
-        self.device().flush().peek(self.as_view())
+        self.device().flush().peek(&caller(), self.as_view())
     }
 
     /// This tensor if it is on `device`, else a copy there with the same order of dimensions.
@@ -105,7 +105,7 @@ impl Tensor {
 
     fn read_into(&self, target: &mut [u8]) -> Result<()> {
         self.check_has_data()?;
-        self.device().flush().read(self.as_view(), target)
+        self.device().flush().read(&caller(), self.as_view(), target)
     }
 
     fn check_has_data(&self) -> Result<()> {

@@ -194,6 +194,46 @@ fn a_value_survives_the_update_that_would_have_overwritten_it() -> Result<()> {
 }
 
 #[test]
+fn a_skipped_write_to_part_of_an_empty_tensor_can_be_repeated() -> Result<()> {
+    let (_runtime, device) = injected(&opdock_cpu_driver::DRIVER, Fault::Full);
+    let (rows, x) = (Tensor::empty(&device, &[2, LARGE], DType::F32)?, counting(&device, &[LARGE]));
+    let fill = |row| rows.select(0, row)?.copy_(&x.add(1)?.select(0, 2)?);
+    arm(0);
+    fill(0)?;
+    assert_eq!(device.synchronize().unwrap_err().kind(), "memory");
+    disarm();
+    (0..2).try_for_each(fill)?;
+    assert_eq!(read(&rows), [3.0; 2 * LARGE as usize]);
+    Ok(())
+}
+
+#[test]
+fn a_call_is_not_taken_for_one_of_a_thread_that_has_ended() {
+    let device = Runtime::new().device("cpu").unwrap();
+    let on_new_thread = |work: &(dyn Fn() -> Tensor + Sync)| {
+        std::thread::scope(|scope| scope.spawn(work).join().unwrap())
+    };
+    let weight = on_new_thread(&|| Tensor::full(&device, &[LARGE], 5, DType::F32).unwrap());
+    let too_large = Tensor::full(&device, &[1 << 50], 1, DType::F32).unwrap();
+    let update = too_large.narrow(0, 0, LARGE).unwrap();
+    on_new_thread(&|| weight.add_(&update).map(|()| weight.clone()).unwrap());
+    assert_eq!(device.synchronize().unwrap_err().kind(), "memory");
+    assert_eq!(read(&weight)[0], 5.0);
+}
+
+#[test]
+fn a_step_on_one_parameter_fails_at_its_call() -> Result<()> {
+    let (_runtime, device) = injected(&opdock_cpu_driver::DRIVER, Fault::Full);
+    let weight = counting(&device, &[LARGE]);
+    let mut optimizer = AdamW::new(std::slice::from_ref(&weight))?;
+    device.synchronize()?;
+    arm(0);
+    let grad = weight.sqrt()?;
+    assert_eq!(optimizer.step(std::slice::from_ref(&grad)).unwrap_err().kind(), "memory");
+    Ok(())
+}
+
+#[test]
 fn a_step_that_fails_is_not_counted() -> Result<()> {
     let (_runtime, device) = injected(&opdock_cpu_driver::DRIVER, Fault::OutOfMemory);
     let [failing, clean] = [true, false].map(|fails| {

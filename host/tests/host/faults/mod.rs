@@ -9,7 +9,7 @@ use opdock::{DType, Device, Error, Result, Runtime, Tensor, foreach};
 use opdock_plugin::Table;
 
 use self::injector::{Fault, arm, bring_back, disarm, injected};
-use crate::support::{close, tensor};
+use crate::support::{close, counting, read, tensor};
 
 /// Updates that are not idempotent, over every route that the device has.
 struct Training {
@@ -143,6 +143,28 @@ fn a_failure_of_fused_work_names_its_operators_at_the_next_synchronization() {
         assert_eq!(result.to_vec::<f32>().unwrap()[0], 4.0);
         device.synchronize().unwrap();
     }
+}
+
+#[test]
+fn an_update_that_never_began_for_a_failure_leaves_its_target_as_it_was() -> Result<()> {
+    // The fault strikes the preparation of the first program, its launch, or the update's preparation.
+    for position in [0, 1, 2] {
+        let (_runtime, device) = injected(&opdock_cpu_driver::DRIVER, Fault::Failure);
+        let [grad, weight] = [&[4096][..], &[2, 4096]].map(|shape| counting(&device, shape));
+        arm(position);
+        grad.sqrt_()?;
+        weight.sub_(&grad)?;
+        assert!(matches!(weight.to_bytes(), Err(Error::Unwritten { .. })));
+        assert!(disarm());
+
+        let error = device.synchronize().unwrap_err();
+        let Error::Deferred { operators, .. } = &error else { panic!("{error}") };
+        assert!(operators.contains(&"sub_.Tensor"), "{error}");
+        assert_eq!(read(&weight)[9], 9.0);
+        assert_eq!(grad.to_bytes().is_err(), position == 1);
+        device.synchronize()?;
+    }
+    Ok(())
 }
 
 #[test]
