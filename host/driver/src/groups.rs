@@ -125,9 +125,12 @@ pub(crate) fn with_raw<T: Strided>(
 ) -> Attempt {
     let (numel, mut operands, single, list);
     let raw = match groups {
-        [group] if group.operands.len() <= STACK_OPERANDS && is_flat(program, group) => {
+        [group]
+            if group.operands.len() <= STACK_OPERANDS
+                && let Some(length) = flat_length(program, group) =>
+        {
             let unused = OpdockOperand { buffer: ptr::null_mut(), offset: 0, strides: ptr::null() };
-            (numel, operands) = (group.numel(), [unused; STACK_OPERANDS]);
+            (numel, operands) = (length, [unused; STACK_OPERANDS]);
             for (index, (raw, operand)) in operands.iter_mut().zip(&group.operands).enumerate() {
                 let stride = &FLAT_STRIDES[flat_stride(program, index, operand, numel)];
                 *raw = raw_operand(operand, device, 0, stride);
@@ -143,15 +146,16 @@ pub(crate) fn with_raw<T: Strided>(
     launch(raw)
 }
 
-/// The common case, which has one dimension: every operand is contiguous or a single element.
+/// The length of a group in the common case, which has one dimension: every operand is contiguous
+/// or a single element.
 #[inline]
-fn is_flat<T>(program: &Program, group: &Group<'_, T>) -> bool {
+fn flat_length<T>(program: &Program, group: &Group<'_, T>) -> Option<i64> {
     let numel = group.numel();
     let flat = |operand: &Operand<'_, T>| match operand.layout.numel() {
         own if own == numel => operand.layout.is_contiguous(),
         own => own == 1,
     };
-    !program.reduces() && group.operands.iter().all(flat)
+    (!program.reduces() && group.operands.iter().all(flat)).then_some(numel)
 }
 
 #[inline]
@@ -218,10 +222,9 @@ impl<'d> List<'d> {
         };
         list.geometry.extend(FLAT_STRIDES);
         for group in sources {
-            if is_flat(program, group) {
-                list.push_flat(program, group)
-            } else {
-                list.push_strided(program, group, max_rank)?
+            match flat_length(program, group) {
+                Some(numel) => list.push_flat(program, group, numel),
+                None => list.push_strided(program, group, max_rank)?,
             }
         }
         for operand in &mut list.operands {
@@ -235,8 +238,7 @@ impl<'d> List<'d> {
     }
 
     #[inline]
-    fn push_flat<T: Strided>(&mut self, program: &Program, group: &Group<'_, T>) {
-        let numel = group.numel();
+    fn push_flat<T: Strided>(&mut self, program: &Program, group: &Group<'_, T>, numel: i64) {
         self.push_group(group, 1, 0, self.geometry.len());
         self.geometry.push(numel);
         for (index, operand) in group.operands.iter().enumerate() {

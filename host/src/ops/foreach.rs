@@ -244,7 +244,7 @@ impl<'a> List<'a> {
     }
 
     pub(super) fn run(&self, calls: &[Checked], outputs: &[Value]) -> Result<()> {
-        let entries = || calls.iter().zip(outputs.iter().flat_map(Value::tensors)).enumerate();
+        let entries = || calls.iter().zip(outputs.iter().filter_map(Value::as_tensor)).enumerate();
         let (mut terms, mut one_by_one, caller) = (self.terms(), false, &router::caller());
         for (_, (call, output)) in entries() {
             let executor = output.device().queue().executor();

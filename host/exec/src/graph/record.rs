@@ -68,7 +68,7 @@ impl Graph {
                 }
                 None => self.add_slot(Place::Position(layout.clone().into()), None),
             };
-            let is_broadcast = (layout.rank(), layout.numel()) != (rank, numel);
+            let is_broadcast = index < inputs && (layout.rank(), layout.numel()) != (rank, numel);
             self.uses.push(Use { slot, step, source: None, earlier_reader: None, is_broadcast });
         }
         let (first_output, end, mut latest) =
@@ -183,7 +183,7 @@ impl Graph {
         self.add_region(view, storage, joined, access, !overlapping.is_empty())
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_region(
         &mut self,
         view: &View,
@@ -199,7 +199,7 @@ impl Graph {
         slot
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_slot(&mut self, place: Place, storage: Option<u32>) -> u32 {
         let tracked = storage.map(|storage| &self.storages[storage as usize]);
         self.slots.push(Slot {

@@ -196,7 +196,8 @@ impl Locked<'_> {
             self.settle()?;
         }
         let is_ready = |view: &View| view.storage().is_ready();
-        if !(reads.clone().all(is_ready) && writes.clone().all(is_ready)) {
+        let were_ready = reads.clone().all(is_ready) && writes.clone().all(is_ready);
+        if !were_ready {
             self.make_ready(caller, reads.clone(), writes.clone())?;
         }
         let mut memory = LaunchMemory { pool: &self.submitter.pool, sized };
@@ -207,14 +208,13 @@ impl Locked<'_> {
         let State { stream, failures, .. } = &mut *self.state;
         match &done {
             Ok(()) => {
-                for view in writes.clone() {
-                    // Pending work was counted when it was called.
-                    if caller.deferred.is_none() {
-                        view.count_write(caller.id);
-                    }
-                    if view.storage().is_marked() {
-                        failures.overwrite(view);
-                    }
+                // Pending work was counted when it was called.
+                if caller.deferred.is_none() {
+                    writes.clone().for_each(|view| view.count_write(caller.id));
+                }
+                if !were_ready {
+                    let marked = writes.clone().filter(|view| view.storage().is_marked());
+                    marked.for_each(|view| failures.overwrite(view));
                 }
                 if self.submitter.device().is_asynchronous() {
                     let late = sized.iter().flat_map(|output| &output.view);

@@ -3,6 +3,8 @@
 use opdock::internal::testing::{self, Steering};
 use opdock::optim::AdamW;
 use opdock::{DType, Device, Error, Operator, Result, Runtime, Tensor, Value, foreach};
+use opdock_plugin::Table;
+use opdock_plugin::abi::*;
 
 use super::injector::{Fault, arm, disarm, injected};
 use crate::support::{close, counting, read};
@@ -209,12 +211,33 @@ fn a_skipped_write_to_part_of_an_empty_tensor_can_be_repeated() -> Result<()> {
 
 #[test]
 fn a_call_is_not_taken_for_one_of_a_thread_that_has_ended() {
-    let device = Runtime::new().device("cpu").unwrap();
+    unsafe extern "C" fn allocate(
+        device: OpdockDevice,
+        bytes: u64,
+        buffer: *mut OpdockBuffer,
+        call: *mut OpdockCall,
+    ) -> OpdockStatus {
+        match opdock_cpu_driver::DRIVER.raw().allocate {
+            // SAFETY: the host's arguments go on, unchanged, to the slot that they are meant for.
+            Some(allocate) if bytes < 1 << 20 => unsafe { allocate(device, bytes, buffer, call) },
+            _ => OPDOCK_STATUS_OUT_OF_MEMORY,
+        }
+    }
+    let small = OpdockPlugin {
+        name: c"small".as_ptr(),
+        allocate: Some(allocate),
+        ..*opdock_cpu_driver::DRIVER.raw()
+    };
+    let runtime = Runtime::new();
+    // SAFETY: it is the CPU driver, but for an answer that the contract allows.
+    runtime.register(&unsafe { Table::from_raw(small) }).unwrap();
+    let device = runtime.device("small").unwrap();
+
     let on_new_thread = |work: &(dyn Fn() -> Tensor + Sync)| {
         std::thread::scope(|scope| scope.spawn(work).join().unwrap())
     };
     let weight = on_new_thread(&|| Tensor::full(&device, &[LARGE], 5, DType::F32).unwrap());
-    let too_large = Tensor::full(&device, &[1 << 50], 1, DType::F32).unwrap();
+    let too_large = Tensor::full(&device, &[1 << 20], 1, DType::F32).unwrap();
     let update = too_large.narrow(0, 0, LARGE).unwrap();
     on_new_thread(&|| weight.add_(&update).map(|()| weight.clone()).unwrap());
     assert_eq!(device.synchronize().unwrap_err().kind(), "memory");
