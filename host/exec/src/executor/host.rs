@@ -1,6 +1,7 @@
 //! The host route: download, compute on a device in the host's memory, and upload.
 
 use std::ops::Range;
+use std::slice;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
@@ -161,7 +162,8 @@ impl Executor {
             *operand = image.into();
         }
         self.host()?.launch(caller, program, &mirrored)?;
-        writes.into_iter().try_for_each(|view| trip.write_back(view)).map(|()| Served::Host)
+        writes.map(slice::from_ref).try_for_each(|view| trip.write_back(view))?;
+        Ok(Served::Host)
     }
 }
 
@@ -221,27 +223,37 @@ impl Trip<'_> {
         Ok(())
     }
 
-    /// Uploads the elements of a mirrored view's image.
-    pub fn write_back(&self, view: &View) -> Result<()> {
-        for piece in pieces(view)? {
-            let span = piece.byte_span();
-            let mut computed = zeroed(span.len())?;
-            self.executor.host()?.download(self.caller, &self.image(&piece)?, &mut computed)?;
-            if piece.layout().is_dense() {
-                self.executor.upload(self.caller, &piece, &computed)?;
-                continue;
-            }
-            // The upload also writes the gaps, which another thread may have changed meanwhile.
-            let (mut current, size) = (zeroed(span.len())?, piece.dtype().size());
-            let mut locked = self.executor.submitter.lock();
-            locked.download(self.caller, &piece, &mut current)?;
-            piece.layout().for_each_run(|run| {
-                let [start, end] = [run.start, run.end].map(|at| at as usize * size - span.start);
-                current[start..end].copy_from_slice(&computed[start..end]);
-            })?;
-            locked.upload(self.caller, &piece, &current)?;
+    /// Uploads the images of the mirrored views that make up one tensor's update. If that stops
+    /// partway, the tensor is neither old nor new, so it is poisoned.
+    pub fn write_back(&self, views: &[View]) -> Result<()> {
+        let pieces = views.iter().map(pieces).collect::<Result<Vec<_>>>()?;
+        for (index, piece) in pieces.iter().flatten().enumerate() {
+            let poison = |error: &Error| {
+                if index > 0 {
+                    self.executor.poison(piece, error);
+                }
+            };
+            self.write_piece(piece).inspect_err(poison)?;
         }
         Ok(())
+    }
+
+    fn write_piece(&self, piece: &View) -> Result<()> {
+        let span = piece.byte_span();
+        let mut computed = zeroed(span.len())?;
+        self.executor.host()?.download(self.caller, &self.image(piece)?, &mut computed)?;
+        if piece.layout().is_dense() {
+            return self.executor.upload(self.caller, piece, &computed);
+        }
+        // The upload also writes the gaps, which another thread may have changed meanwhile.
+        let (mut current, size) = (zeroed(span.len())?, piece.dtype().size());
+        let mut locked = self.executor.submitter.lock();
+        locked.download(self.caller, piece, &mut current)?;
+        piece.layout().for_each_run(|run| {
+            let [start, end] = [run.start, run.end].map(|at| at as usize * size - span.start);
+            current[start..end].copy_from_slice(&computed[start..end]);
+        })?;
+        locked.upload(self.caller, piece, &current)
     }
 
     /// A copy on the device of a dense view on the host.

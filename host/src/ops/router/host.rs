@@ -1,5 +1,7 @@
 //! The host route for a whole call: one round trip, in which the operator runs on the host's device.
 
+use std::slice;
+
 use opdock_base::{Decline, Result};
 use opdock_exec::{Trip, View, indexed_bytes};
 
@@ -63,8 +65,7 @@ pub(crate) fn call(
     // Results need memory, so they come before anything is written.
     let results = bring_back(&trip, &results, args, &images)?;
     for tensor in operator.mutated(values) {
-        let parts = rows.as_deref().unwrap_or(std::slice::from_ref(tensor.as_view()));
-        parts.iter().try_for_each(|part| trip.write_back(part))?;
+        trip.write_back(rows.as_deref().unwrap_or(slice::from_ref(tensor.as_view())))?;
     }
     Ok(results)
 }
@@ -91,7 +92,7 @@ pub(crate) fn call_custom(
     let results = bring_back(&trip, &results, args, &images)?;
     for (tensor, (before, after)) in tensors(values).zip(before.into_iter().zip(writes())) {
         if before != after {
-            trip.write_back(tensor.as_view())?;
+            trip.write_back(slice::from_ref(tensor.as_view()))?;
         }
     }
     Ok(results)

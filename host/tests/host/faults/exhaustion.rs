@@ -245,6 +245,29 @@ fn a_call_is_not_taken_for_one_of_a_thread_that_has_ended() {
 }
 
 #[test]
+fn a_table_is_never_readable_with_only_some_rows_written_back() -> Result<()> {
+    let (.., device) = routes(Fault::OutOfMemory).last().unwrap();
+    let index = Tensor::from_slice(&device, &[1_i64, 200], &[2])?;
+    let (rows, mut poisoned) = (Tensor::ones(&device, &[2, 1024], DType::F32)?, 0);
+    for position in 0.. {
+        let table = Tensor::zeros(&device, &[256, 1024], DType::F32)?;
+        let arguments = [(&table).into(), 0.into(), (&index).into(), (&rows).into()];
+        arm(position);
+        let ran = device.call("index_add_", &arguments);
+        if !disarm() {
+            break;
+        }
+        assert_eq!(ran.unwrap_err().kind(), "memory");
+        match table.to_vec::<f32>() {
+            Ok(table) => assert_eq!(table[1024], table[200 * 1024], "at {position}"),
+            Err(_) => poisoned += 1,
+        }
+    }
+    assert_eq!(poisoned, 1);
+    Ok(())
+}
+
+#[test]
 fn a_step_on_one_parameter_fails_at_its_call() -> Result<()> {
     let (_runtime, device) = injected(&opdock_cpu_driver::DRIVER, Fault::Full);
     let weight = counting(&device, &[LARGE]);
