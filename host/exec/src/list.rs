@@ -1,11 +1,12 @@
 //! The launches of one call on lists of tensors.
 
 use std::ops::Range;
+use std::ptr;
 
 use opdock_base::program::Traced;
 use smallvec::SmallVec;
 
-use crate::storage::Group;
+use crate::storage::{Group, View};
 
 /// Groups on one device, each with its program, that run as if one after the other.
 #[derive(Default)]
@@ -58,6 +59,27 @@ impl<'p, 'a> List<'p, 'a> {
             programs.iter().zip(ends).take_while(move |((_, start), _)| *start < groups.end);
         within.map(move |(&(program, start), end)| {
             (program, &self.groups[start.max(groups.start)..end.min(groups.end)])
+        })
+    }
+
+    /// Whether no group touches a storage that another writes, which is the usual case and needs
+    /// no look at layouts. It overwrites the storages' graph indices, so no work may be pending.
+    pub(crate) fn writes_apart(&self) -> bool {
+        let mut written: Vec<(usize, &Group<'_>)> = Vec::with_capacity(self.groups.len());
+        for (program, groups) in self.all_stretches() {
+            for group in groups {
+                for storage in group.writes(program).map(View::storage) {
+                    storage.set_graph_index(written.len() as u32);
+                    written.push((storage.id(), group));
+                }
+            }
+        }
+        self.groups.iter().all(|group| {
+            let mut storages = group.operands.iter().filter_map(|it| it.view()).map(View::storage);
+            storages.all(|storage| {
+                let entry = written.get(storage.graph_index() as usize);
+                entry.is_none_or(|&(id, writer)| id != storage.id() || ptr::eq(writer, group))
+            })
         })
     }
 

@@ -217,11 +217,14 @@ impl Queue {
         } else if !list.is_ordered {
             return vec![all];
         }
-        // The graph finds the dependencies, and forgets the steps before anyone else can see them.
         let mut pending = self.pending.lock();
         if self.has_pending() {
             self.run(&mut pending);
         }
+        if list.writes_apart() {
+            return vec![all];
+        }
+        // The graph finds the dependencies, and forgets the steps before anyone else can see them.
         let graph = &mut pending.graph;
         graph.push(caller, list.all_stretches(), true);
         let runs =

@@ -8,7 +8,7 @@ use opdock_plugin::program::InputKind;
 use smallvec::SmallVec;
 
 use crate::ops::foreach::{at_entry, list_length, sample_shapes};
-use crate::ops::router::{Group, Launches, check_overlaps};
+use crate::ops::router::{Launches, check_overlaps};
 use crate::ops::value::read;
 use crate::ops::{Args, Plan, Sampler};
 use crate::{Result, Scalar, Tensor, Value};
@@ -76,7 +76,7 @@ pub(super) fn plan<'a>(
 
     // Entries whose parameter and count have the same dtypes share a program.
     let mut programs: Vec<([DType; 2], Compiled)> = Vec::new();
-    let mut groups = Vec::with_capacity(length);
+    let mut entries = Vec::with_capacity(length);
     for index in 0..length {
         let entry = operands.entry(index).map_err(at_entry(index))?;
         let key = [
@@ -91,16 +91,19 @@ pub(super) fn plan<'a>(
         let compiled = &programs[program].1;
         let written = operands.written().map(|list| entry[list]);
         let read = compiled.inputs.iter().map(|&input| entry[input]);
-        let may_alias = check_overlaps(read.clone(), written.clone()).map_err(at_entry(index))?;
-        let (tensors, scalars) = (read.chain(written), SmallVec::from_slice(&compiled.scalars));
-        let group = Group::new(entry[0].shape(), tensors.map(Into::into).collect(), scalars);
-        groups.push((entry[0].device(), program, group, may_alias));
+        let may_alias = check_overlaps(read, written).map_err(at_entry(index))?;
+        entries.push((entry, program, may_alias));
     }
     Ok(Plan::new([], move || {
         let mut launches = Launches::new(length);
-        for (device, program, group, may_alias) in groups {
-            launches.on(device).updates(may_alias);
-            launches.push(device, &programs[program].1.program, group);
+        for (entry, program, may_alias) in entries.iter().filter(|it| it.0[0].numel() > 0) {
+            let compiled = &programs[*program].1;
+            let list = launches.on(entry[0].device()).updates(*may_alias);
+            let group = list.push(&compiled.program, entry[0].shape());
+            let places = compiled.inputs.iter().copied().chain(operands.written());
+            group.operands.reserve_exact(entry.len() + operands.lists.len());
+            group.operands.extend(places.map(|place| entry[place].into()));
+            group.scalars.extend_from_slice(&compiled.scalars);
         }
         launches.run()
     }))
