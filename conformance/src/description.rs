@@ -90,7 +90,12 @@ impl Description {
                 (programs.variants.clone(), programs.reduced_precision);
             Limits {
                 declared: Declared::new(&kernel, &info.dtypes),
-                opcodes: programs.opcodes.clone(),
+                opcodes: programs
+                    .opcodes
+                    .iter()
+                    .copied()
+                    .filter(|&it| it != Opcode::Reduce)
+                    .collect(),
                 types: info.compute_types.clone(),
                 reductions: programs.reductions,
                 never_contracts: programs.never_contracts,

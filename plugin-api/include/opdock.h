@@ -277,16 +277,17 @@ typedef struct OpdockOperand {
 // One set of operands, over whose shape a program runs. A launch takes a list of these.
 //
 // No group of a launch writes what another reads or writes, so they may run in any order. Within
-// a group that does not reduce, an output may be the very view that an input is: read an
-// element's inputs before storing its outputs. Outputs overlap nothing else.
+// a group whose outputs have no `reduction`, an output may be the very view that an input is: read
+// an element's inputs for the last time before storing its outputs, and likewise a row's. Outputs
+// overlap nothing else.
 //
 // The host has merged the dimensions that it could. It orders the kept ones by the first output's
-// strides, falling, and then the reduced ones by the first input's.
+// strides, falling, and then the reduced ones by those of the first input that moves along them.
 typedef struct OpdockGroup {
   // At least 1.
   uint32_t rank;
-  // This many of the last dimensions are reduced, and every output's stride along them is 0.
-  // It is at least 1 if the program reduces, else 0.
+  // This many of the last dimensions are reduced. It is at least 1 in a row program, and in one
+  // whose outputs have a `reduction`, and so strides of 0 along these. Else it is 0.
   uint32_t reduced_rank;
   // The extents, each at least 1.
   const int64_t *shape;
@@ -511,6 +512,7 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 // | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
 // | `never_contracts` | bool | false | In every variant, a product is rounded before an addition, subtraction or sum uses it. So the host fuses operators with no `OPDOCK_OP_BARRIER` between them. Since ABI 1.1. |
+// | `max_row` | integer | absent | It runs row programs, whose rows have at most this many elements; at least 1. It needs `reductions`, and `OPDOCK_OP_REDUCE` among its `opcodes`. The host cuts any other row program at each reduction. Since ABI 1.1. |
 #define OPDOCK_SUBJECT_PROGRAMS 3
 
 // An operator that a plugin brings. Its index is the number that this call declared before it.
@@ -608,6 +610,18 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // in one program and give what they would in two. For a driver that has neither this opcode nor
 // `never_contracts`, it launches two.
 #define OPDOCK_OP_BARRIER 8
+
+// `a` at every element of the row, combined by the `OpdockReduction` in `immediate`, on i32, i64,
+// f32 or f64. Since ABI 1.1, and only for a driver that declares `max_row`.
+//
+// It makes its program a **row program**: softmax, a norm or its gradient in one launch that
+// reads each input from memory once. A *row* is the elements of a group that differ only along
+// the reduced dimensions. A value is *per element* if it depends on a tensor or position input
+// other than through this opcode. Any other is the same along a row.
+//
+// No output of a row program has a `reduction`. One whose value is per element has the group's
+// shape. Any other has one element for each row, and strides of 0 along the reduced dimensions.
+#define OPDOCK_OP_REDUCE 9
 
 // `a + b`, on numbers.
 #define OPDOCK_OP_ADD 16
@@ -739,6 +753,10 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // The i64 `offset + sum(i[d] * strides[d])` itself, with no buffer. This is how a program reads
 // coordinates. Its offset and strides may be negative.
 #define OPDOCK_INPUT_POSITION 3
+
+// As a tensor, but every stride along the reduced dimensions is 0, so it may be read once for a
+// row. Only a row program has one: see `OPDOCK_OP_REDUCE`. Since ABI 1.1.
+#define OPDOCK_INPUT_ROW 4
 
 #if defined(_WIN32)
 #define OPDOCK_VISIBLE __declspec(dllexport)

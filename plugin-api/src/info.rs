@@ -147,6 +147,9 @@ declaration! {
         /// In every variant, a product is rounded before an addition, subtraction or sum uses it.
         /// So the host fuses operators with no [`Opcode::Barrier`] between them.
         never_contracts: bool = false, | | true;
+        /// It runs [row programs](Opcode::Reduce), whose rows have at most this many elements. The
+        /// host cuts any other at each reduction.
+        max_row: Option<usize> = None, |elements: usize| Some(elements);
     }
 }
 

@@ -1,7 +1,9 @@
 //! `Program::new` takes a well-typed program, and says what is wrong with any other.
 
 use opdock_plugin::Type::{Bool, F32, F64, I32, I64, U32};
-use opdock_plugin::program::{Input, InputKind, Instruction, Malformed, Opcode, Output, Program};
+use opdock_plugin::program::{
+    Input, InputKind, Instruction, Malformed, Opcode, Output, Program, Rate,
+};
 use opdock_plugin::{DType, Reduction, Type};
 
 /// The values that [`program`] starts with.
@@ -40,6 +42,47 @@ fn the_prologue_ends_at_the_first_tensor() {
     assert_eq!(program.prologue_count(), 4);
 }
 
+/// `x - max(x) * r`, its sum, and the sum of a constant, where `r` is one for each row.
+fn row_program(outputs: &[Output]) -> Result<Program, Malformed> {
+    let reduce =
+        |value, how: Reduction| Instruction::new(Opcode::Reduce, F32, &[value], how.code().into());
+    let instructions = vec![
+        Instruction::new(Opcode::Constant, F32, &[], 0),
+        reduce(0, Reduction::Sum),
+        Instruction::new(Opcode::Input, F32, &[], 0),
+        Instruction::new(Opcode::Input, F32, &[], 1),
+        reduce(2, Reduction::Max),
+        Instruction::new(Opcode::Mul, F32, &[4, 3], 0),
+        Instruction::new(Opcode::Sub, F32, &[2, 5], 0),
+        reduce(6, Reduction::Sum),
+    ];
+    let inputs = [InputKind::Tensor, InputKind::Row].map(|kind| Input::new(kind, DType::F32));
+    Program::new(instructions, inputs.to_vec(), outputs.to_vec(), 0)
+}
+
+#[test]
+fn a_row_program_tells_when_each_value_is_known() {
+    use Rate::{Element, Group, Row};
+    let program = row_program(&[store(6, DType::F32), store(7, DType::F32)]).unwrap();
+    assert!(program.is_row_program() && program.has_rows() && !program.reduces());
+    assert_eq!(program.prologue_count(), 1);
+    let found = Vec::from_iter(program.dependences().iter().map(|it| (it.rate, it.passes)));
+    let expected =
+        [(Group, 0), (Row, 1), (Element, 0), (Row, 0), (Row, 1), (Row, 1), (Element, 1), (Row, 2)];
+    assert_eq!(found, expected);
+}
+
+#[test]
+fn a_malformed_row_program_is_refused() {
+    let reducing = row_program(&[Output::new(6, DType::F32, Some(Reduction::Sum))]);
+    assert!(reducing.unwrap_err().to_string().contains("must be an instruction"));
+
+    let load = vec![Instruction::new(Opcode::Input, F32, &[], 0)];
+    let row = vec![Input::new(InputKind::Row, DType::F32)];
+    let rowless = Program::new(load, row, vec![store(0, DType::F32)], 0);
+    assert!(rowless.unwrap_err().to_string().contains("no reduce instruction"));
+}
+
 #[test]
 fn a_malformed_instruction_is_refused() {
     use Opcode::*;
@@ -53,6 +96,11 @@ fn a_malformed_instruction_is_refused() {
         (Add, F32, &[REAL, u32::MAX], 0, LATER),
         (Exp, I32, &[INTEGER], 0, TYPE),
         (Barrier, I32, &[INTEGER], 0, TYPE),
+        (Reduce, Bool, &[FLAG], 1, TYPE),
+        (Reduce, U32, &[UNSIGNED], 1, TYPE),
+        (Reduce, F64, &[ELEMENT], 1, OPERAND),
+        (Reduce, F32, &[ELEMENT], 0, "names no reduction"),
+        (Reduce, F32, &[ELEMENT], 1 << 32 | 1, "names no reduction"),
         (And, F32, &[REAL, REAL], 0, TYPE),
         (Add, Bool, &[FLAG, FLAG], 0, TYPE),
         (Neg, U32, &[UNSIGNED], 0, TYPE),

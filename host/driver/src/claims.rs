@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use opdock_base::promote::DTypes;
-use opdock_plugin::program::{InputKind, Program};
+use opdock_plugin::program::{InputKind, Opcode, Program};
 use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo, Type};
 use rustc_hash::FxHashMap;
 
@@ -94,6 +94,12 @@ impl ProgramClaim {
                     .map(|at| at.opcode.name())
             })
             .or_else(|| (program.reduces() && !self.info.reductions).then_some("reductions"))
+            .or_else(|| (program.is_row_program() && !self.holds_row(1)).then_some("rows"))
+    }
+
+    /// Whether a row program may have rows of that many elements.
+    pub fn holds_row(&self, elements: i64) -> bool {
+        self.info.max_row.is_some_and(|most| elements as usize <= most)
     }
 
     /// Whether a program has no more operands and instructions than the driver allows.
@@ -129,6 +135,14 @@ impl Claims {
             && (info.max_rank < 2 || under(info.max_operands, 4) || under(info.max_instructions, 8))
         {
             return Err("programs must allow rank 2, 4 operands and 8 instructions".into());
+        }
+        if let Some(info @ ProgramInfo { max_row: Some(elements), .. }) = &programs
+            && (*elements == 0 || !info.reductions || !info.opcodes.contains(&Opcode::Reduce))
+        {
+            return Err(format!(
+                "programs declare max_row {elements}, which must be at least 1 and come with \
+                 reductions and the opcode reduce"
+            ));
         }
         let programs = programs.map(|info| ProgramClaim {
             info,

@@ -60,7 +60,7 @@ impl<'a, T> Operand<'a, T> {
 }
 
 /// The operands of one run of a program. They have its dtypes, and broadcast to `shape`. An output
-/// has that very shape, but for extents of 1 where it is reduced.
+/// has that very shape, but for extents of 1 along the reduced dimensions if it is one for each row.
 pub struct Group<'a, T> {
     /// The elements that the program runs over.
     pub shape: &'a [i64],
@@ -93,6 +93,17 @@ impl<'a, T> Group<'a, T> {
     #[inline]
     pub fn numel(&self) -> i64 {
         self.shape.iter().product()
+    }
+
+    /// Whether that dimension is reduced.
+    #[inline]
+    pub fn reduces(&self, dim: usize) -> bool {
+        self.reduced >> dim & 1 == 1
+    }
+
+    /// The number of elements in a row: the product of the reduced extents.
+    pub fn row_length(&self) -> i64 {
+        (0..self.shape.len()).filter(|&dim| self.reduces(dim)).map(|dim| self.shape[dim]).product()
     }
 
     /// Whether it has no elements. Such a group must not be launched.
@@ -155,7 +166,7 @@ fn flat_length<T>(program: &Program, group: &Group<'_, T>) -> Option<i64> {
         own if own == numel => operand.layout.is_contiguous(),
         own => own == 1,
     };
-    (!program.reduces() && group.operands.iter().all(flat)).then_some(numel)
+    (!program.has_rows() && group.operands.iter().all(flat)).then_some(numel)
 }
 
 #[inline]
@@ -252,12 +263,16 @@ impl<'d> List<'d> {
         group: &Group<'_, T>,
         max_rank: usize,
     ) -> Option<()> {
-        let first_input = group.operands.iter().position(|operand| operand.view.is_some());
+        let rank = group.shape.len();
+        let first_input = group.operands.iter().position(|operand| {
+            let moves = |dim| operand.layout.broadcast_stride(rank, dim) != 0;
+            operand.view.is_some() && (0..rank).any(|dim| group.reduces(dim) && moves(dim))
+        });
         let mut axes = merged_axes(group, false, program.inputs().len());
         let mut reduced = merged_axes(group, true, first_input.unwrap_or(0));
-        if reduced.is_empty() && (program.reduces() || axes.is_empty()) {
+        if reduced.is_empty() && (program.has_rows() || axes.is_empty()) {
             let single = Axis { extent: 1, strides: SmallVec::from_elem(0, group.operands.len()) };
-            if program.reduces() { &mut reduced } else { &mut axes }.push(single);
+            if program.has_rows() { &mut reduced } else { &mut axes }.push(single);
         }
         let reduced_rank = reduced.len();
         max_rank.checked_sub(reduced_rank)?;
@@ -310,8 +325,7 @@ impl<'d> List<'d> {
 /// The reduced or the kept dimensions, by one operand's falling strides, merged where all allow.
 fn merged_axes<T>(group: &Group<'_, T>, reduced: bool, leader: usize) -> Vec<Axis> {
     let rank = group.shape.len();
-    let dims =
-        (0..rank).filter(|&dim| group.shape[dim] > 1 && (group.reduced >> dim & 1 == 1) == reduced);
+    let dims = (0..rank).filter(|&dim| group.shape[dim] > 1 && group.reduces(dim) == reduced);
     let stride = |layout: &Layout, dim| layout.broadcast_stride(rank, dim);
     let mut axes: Vec<Axis> = dims
         .map(|dim| Axis {

@@ -37,6 +37,17 @@ pub const OPDOCK_OP_SELECT: OpdockOpcode = 7;
 /// in one program and give what they would in two. For a driver that has neither this opcode nor
 /// `never_contracts`, it launches two.
 pub const OPDOCK_OP_BARRIER: OpdockOpcode = 8;
+/// `a` at every element of the row, combined by the `OpdockReduction` in `immediate`, on i32, i64,
+/// f32 or f64. Since ABI 1.1, and only for a driver that declares `max_row`.
+///
+/// It makes its program a **row program**: softmax, a norm or its gradient in one launch that
+/// reads each input from memory once. A *row* is the elements of a group that differ only along
+/// the reduced dimensions. A value is *per element* if it depends on a tensor or position input
+/// other than through this opcode. Any other is the same along a row.
+///
+/// No output of a row program has a `reduction`. One whose value is per element has the group's
+/// shape. Any other has one element for each row, and strides of 0 along the reduced dimensions.
+pub const OPDOCK_OP_REDUCE: OpdockOpcode = 9;
 /// `a + b`, on numbers.
 pub const OPDOCK_OP_ADD: OpdockOpcode = 16;
 /// `a - b`, on numbers.
@@ -142,6 +153,9 @@ pub const OPDOCK_INPUT_UNIFORM: OpdockInputKind = 2;
 /// The i64 `offset + sum(i[d] * strides[d])` itself, with no buffer. This is how a program reads
 /// coordinates. Its offset and strides may be negative.
 pub const OPDOCK_INPUT_POSITION: OpdockInputKind = 3;
+/// As a tensor, but every stride along the reduced dimensions is 0, so it may be read once for a
+/// row. Only a row program has one: see `OPDOCK_OP_REDUCE`. Since ABI 1.1.
+pub const OPDOCK_INPUT_ROW: OpdockInputKind = 4;
 
 /// One input of a program.
 #[repr(C)]
@@ -205,18 +219,19 @@ pub struct OpdockOperand {
 /// One set of operands, over whose shape a program runs. A launch takes a list of these.
 ///
 /// No group of a launch writes what another reads or writes, so they may run in any order. Within
-/// a group that does not reduce, an output may be the very view that an input is: read an
-/// element's inputs before storing its outputs. Outputs overlap nothing else.
+/// a group whose outputs have no `reduction`, an output may be the very view that an input is: read
+/// an element's inputs for the last time before storing its outputs, and likewise a row's. Outputs
+/// overlap nothing else.
 ///
 /// The host has merged the dimensions that it could. It orders the kept ones by the first output's
-/// strides, falling, and then the reduced ones by the first input's.
+/// strides, falling, and then the reduced ones by those of the first input that moves along them.
 #[repr(C)]
 #[derive(Clone, Copy, StableAbi)]
 pub struct OpdockGroup {
     /// At least 1.
     pub rank: u32,
-    /// This many of the last dimensions are reduced, and every output's stride along them is 0.
-    /// It is at least 1 if the program reduces, else 0.
+    /// This many of the last dimensions are reduced. It is at least 1 in a row program, and in one
+    /// whose outputs have a `reduction`, and so strides of 0 along these. Else it is 0.
     pub reduced_rank: u32,
     /// The extents, each at least 1.
     pub shape: *const i64,

@@ -68,6 +68,7 @@ pub const OPDOCK_SUBJECT_KERNEL: OpdockSubject = 2;
 /// | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 /// | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
 /// | `never_contracts` | bool | false | In every variant, a product is rounded before an addition, subtraction or sum uses it. So the host fuses operators with no `OPDOCK_OP_BARRIER` between them. Since ABI 1.1. |
+/// | `max_row` | integer | absent | It runs row programs, whose rows have at most this many elements; at least 1. It needs `reductions`, and `OPDOCK_OP_REDUCE` among its `opcodes`. The host cuts any other row program at each reduction. Since ABI 1.1. |
 pub const OPDOCK_SUBJECT_PROGRAMS: OpdockSubject = 3;
 
 /// An operator that a plugin brings. Its index is the number that this call declared before it.

@@ -23,6 +23,9 @@ pub(super) fn check(program: &Program) -> Result<(), Malformed> {
     if program.inputs.iter().any(position_as_other) {
         return Err(Malformed("a position is not i64".into()));
     }
+    if !program.is_row_program && program.inputs.iter().any(|input| input.kind == InputKind::Row) {
+        return Err(Malformed("it has a row input, but no reduce instruction".into()));
+    }
     for (index, instruction) in program.instructions.iter().enumerate() {
         check_instruction(program, index).map_err(|fault| {
             let Instruction { opcode, ty, .. } = instruction;
@@ -40,6 +43,8 @@ pub(super) fn check(program: &Program) -> Result<(), Malformed> {
             "differs from the first in whether it reduces"
         } else if output.reduction.is_some() && output.dtype == DType::Bool {
             "reduces a bool"
+        } else if output.reduction.is_some() && program.is_row_program {
+            "has a reduction, which in a row program must be an instruction"
         } else {
             continue;
         };
@@ -65,6 +70,7 @@ fn check_instruction(program: &Program, index: usize) -> Result<(), &'static str
             let narrows = |dtype: DType| dtype.is_narrow() && dtype.loads_as() == ty;
             operand(0) == ty && instruction.narrow_dtype().is_some_and(narrows)
         }
+        Opcode::Reduce if instruction.reduction().is_none() => return Err("names no reduction"),
         Opcode::Select => operand(0) == Type::Bool && operand(1) == ty && operand(2) == ty,
         _ if opcode.is_comparison() => ty == Type::Bool && operand(0) == operand(1),
         _ => (0..opcode.arity()).all(|position| operand(position) == ty),

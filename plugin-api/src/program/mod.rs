@@ -5,9 +5,11 @@
 mod check;
 mod opcode;
 mod raw;
+mod rows;
 
 pub use check::Malformed;
 pub use opcode::Opcode;
+pub use rows::{Dependence, Rate};
 
 use crate::codes::coded_enum;
 use crate::{DType, Reduction, Type};
@@ -20,7 +22,8 @@ pub struct Instruction {
     /// The type of the value.
     pub ty: Type,
     operands: [u32; 3],
-    /// The index of an input or scalar, the bits of a constant, or the code of a narrow dtype.
+    /// The index of an input or scalar, the bits of a constant, or the code of a narrow dtype or
+    /// a reduction.
     pub immediate: u64,
 }
 
@@ -42,6 +45,12 @@ impl Instruction {
         let code = u32::try_from(self.immediate).ok().filter(|_| self.opcode == Opcode::Narrow);
         code.and_then(DType::from_code)
     }
+
+    /// The reduction of an [`Opcode::Reduce`].
+    pub fn reduction(&self) -> Option<Reduction> {
+        let code = u32::try_from(self.immediate).ok().filter(|_| self.opcode == Opcode::Reduce);
+        code.and_then(Reduction::from_code)
+    }
 }
 
 coded_enum! {
@@ -50,6 +59,7 @@ coded_enum! {
         Tensor = OPDOCK_INPUT_TENSOR "tensor",
         Uniform = OPDOCK_INPUT_UNIFORM "uniform",
         Position = OPDOCK_INPUT_POSITION "position",
+        Row = OPDOCK_INPUT_ROW "row",
     }
 }
 
@@ -97,6 +107,7 @@ pub struct Program {
     inputs: Vec<Input>,
     outputs: Vec<Output>,
     scalar_count: usize,
+    is_row_program: bool,
 }
 
 impl Program {
@@ -107,13 +118,15 @@ impl Program {
         outputs: Vec<Output>,
         scalar_count: usize,
     ) -> Result<Self, Malformed> {
-        let per_element = |instruction: &Instruction| {
-            let input = inputs.get(instruction.immediate as usize);
-            instruction.opcode == Opcode::Input
-                && input.is_none_or(|input| input.kind != InputKind::Uniform)
+        let varies = |instruction: &Instruction| match instruction.opcode {
+            Opcode::Input => (inputs.get(instruction.immediate as usize))
+                .is_none_or(|input| input.kind != InputKind::Uniform),
+            opcode => opcode == Opcode::Reduce,
         };
-        let prologue_count = instructions.iter().take_while(|i| !per_element(i)).count();
-        let program = Self { instructions, prologue_count, inputs, outputs, scalar_count };
+        let prologue_count = instructions.iter().take_while(|i| !varies(i)).count();
+        let is_row_program = instructions.iter().any(|i| i.opcode == Opcode::Reduce);
+        let program =
+            Self { instructions, prologue_count, inputs, outputs, scalar_count, is_row_program };
         check::check(&program).map(|()| program)
     }
 
@@ -148,6 +161,16 @@ impl Program {
         self.outputs[0].reduction.is_some()
     }
 
+    /// Whether it has an [`Opcode::Reduce`]. Its outputs then do not [reduce](Self::reduces).
+    pub fn is_row_program(&self) -> bool {
+        self.is_row_program
+    }
+
+    /// Whether its groups have reduced dimensions: it reduces, or is a row program.
+    pub fn has_rows(&self) -> bool {
+        self.is_row_program || self.reduces()
+    }
+
     /// The type of an instruction's value.
     pub fn type_of(&self, value: u32) -> Type {
         self.instructions[value as usize].ty
@@ -162,6 +185,7 @@ impl std::fmt::Display for Program {
             instruction.operands().iter().try_for_each(|operand| write!(f, " %{operand}"))?;
             match (opcode, instruction.narrow_dtype()) {
                 (_, Some(dtype)) => write!(f, " {dtype}")?,
+                _ if let Some(reduction) = instruction.reduction() => write!(f, " {reduction}")?,
                 (Opcode::Input, _) => {
                     let Input { kind, dtype } = self.inputs[immediate as usize];
                     write!(f, " {immediate} ({dtype} {kind})")?;

@@ -14,6 +14,7 @@ coded_enum! {
         Narrow = OPDOCK_OP_NARROW "narrow",
         Select = OPDOCK_OP_SELECT "select",
         Barrier = OPDOCK_OP_BARRIER "barrier",
+        Reduce = OPDOCK_OP_REDUCE "reduce",
         Add = OPDOCK_OP_ADD "add",
         Sub = OPDOCK_OP_SUB "sub",
         Mul = OPDOCK_OP_MUL "mul",
@@ -81,6 +82,7 @@ impl Opcode {
         let number = !matches!(ty, Type::Bool);
         match self {
             Input => !ty.is_unsigned(),
+            Reduce => number && !ty.is_unsigned(),
             Scalar | Constant | Cast | Select => true,
             Narrow => matches!(ty, Type::I32 | Type::F32),
             Bitcast | Add | Sub | Mul | Div | Rem | Min | Max | Eq | Ne | Lt | Le => number,

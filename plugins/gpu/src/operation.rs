@@ -34,7 +34,8 @@ impl Operation {
 
     /// Every operation that a well-typed program can hold.
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let opcodes = Opcode::ALL.iter().filter(|opcode| opcode.arity() > 0);
+        let opcodes =
+            Opcode::ALL.iter().filter(|&&opcode| opcode.arity() > 0 && opcode != Opcode::Reduce);
         opcodes.flat_map(|&opcode| {
             let types = Type::ALL.iter().filter(move |&&ty| opcode.applies_to(ty));
             types
