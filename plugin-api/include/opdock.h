@@ -197,6 +197,32 @@ typedef void *OpdockDevice;
 // `core::sort(keys [R, N], descending) -> (values [R, N], indices [R, N])`, wide: sorts each
 // row, and gives the column that each value came from. Equal keys keep their order, descending
 // too. -0 equals 0; every NaN equals every other and is above infinity, whatever its sign.
+//
+// **Attention** has two optional kernels, on floats. Since ABI 1.1.
+//
+// `_attention(query [B, H, L, E], key [B, G, S, E], value [B, G, S, V], mask, dropout_p,
+// is_causal, scale, seed, call) -> (output [B, H, L, V], logsumexp [B, H, L])`. G divides H, and
+// query head `h` uses head `h / (H / G)` of `key` and `value`. The score of query `i` for key `j`
+// is `scale * dot(query[i], key[j]) + mask[i, j]`. With `is_causal` it is -infinity where `j > i`.
+// `logsumexp[i]` is `log(sum(exp(score[i])))`, in f32 (f64 for f64), or 0 if every score is
+// -infinity. The weights are `exp(score[i, j] - logsumexp[i])`, and `output` is `(weights *
+// factor) @ value`. Scores and sums are f32 at least. Weights, and the gradients of scores, may be
+// rounded to the operands' dtype for a product.
+//
+// `mask` is absent, or has rank 4 and broadcasts to `[B, H, L, S]`. It is f32, of the operands'
+// dtype, or bool, where true stands for 0 and false for -infinity.
+//
+// `factor` is dropout's. Each weight takes the first word of one block of Philox4x32-10. The key
+// is the 64 bits of `seed`, and the counter those of the weight's row-major index in `[B, H, L,
+// S]` and then those of `call`, low words first. `factor` is 0 if that word is below
+// `floor(dropout_p * 2^32)`, and else `1 / (1 - dropout_p)`.
+//
+// `_attention_backward(query, key, value, mask, dropout_p, is_causal, scale, seed, call, output,
+// logsumexp, grad_output, output_mask) -> (grad_query, grad_key, grad_value, grad_mask)` computes
+// the weights and factors again, from `logsumexp` as given. The gradient of a score is
+// `weights[i, j] * (factor[i, j] * dot(grad_output[i], value[j]) - dot(grad_output[i],
+// output[i]))`. Each result has its operand's shape and dtype, and is absent unless its flag in
+// `output_mask` is set.
 typedef struct OpdockKernelOperands {
   // In the schema's order.
   const struct OpdockValue *arguments;
@@ -479,6 +505,7 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // | `runtime_version` | text | empty | The version of the software beneath the driver. |
 // | `memory` | integer | unknown | Bytes in all. |
 // | `max_allocation` | integer | unknown | Bytes in the largest buffer. |
+// | `block_bytes` | integer | `memory` / 128, from 16 MiB to 1 GiB | About the most bytes of temporaries in each block that the host cuts attention, convolution and the like into. Small blocks stay in a cache, and large ones take few launches. Since ABI 1.1. |
 // | `dtypes` | integers | all ten | The dtypes that its kernels and programs load and store. Any other is only uploaded and downloaded. |
 // | `compute_types` | integers | all seven | The types of the values that it computes with. |
 // | `flushes_subnormals` | bool | false | A subnormal f32 or f64 may be read or written as zero. |

@@ -77,6 +77,9 @@ declaration! {
         memory: Option<usize> = None, |bytes: usize| Some(bytes);
         /// Bytes in the largest buffer. The host asks for no more.
         max_allocation: Option<usize> = None, |bytes: usize| Some(bytes);
+        /// About the most bytes of temporaries in each block that the host cuts attention,
+        /// convolution and the like into. Unless set, it grows with `memory`.
+        block_bytes: Option<usize> = None, |bytes: usize| Some(bytes);
         /// The dtypes that its kernels and programs load and store: all, unless set. Any other is
         /// only uploaded and downloaded.
         dtypes: Vec<DType> = DType::ALL.to_vec(), |dtypes: &[DType]| dtypes.to_vec();

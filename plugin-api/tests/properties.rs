@@ -41,11 +41,12 @@ fn every_field_round_trips_under_its_key() {
             .runtime_version("2.1")
             .memory(1 << 40)
             .max_allocation(1 << 33)
+            .block_bytes(1 << 22)
             .dtypes(&[DType::F16, DType::Bool])
             .compute_types(&[Type::U32])
             .flushes_subnormals()
             .unavailable("no firmware"),
-        "description runtime_version memory max_allocation dtypes compute_types \
+        "description runtime_version memory max_allocation block_bytes dtypes compute_types \
          flushes_subnormals unavailable"
     );
     assert_round_trip!(

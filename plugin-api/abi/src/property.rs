@@ -35,6 +35,7 @@ pub type OpdockSubject = u32;
 /// | `runtime_version` | text | empty | The version of the software beneath the driver. |
 /// | `memory` | integer | unknown | Bytes in all. |
 /// | `max_allocation` | integer | unknown | Bytes in the largest buffer. |
+/// | `block_bytes` | integer | `memory` / 128, from 16 MiB to 1 GiB | About the most bytes of temporaries in each block that the host cuts attention, convolution and the like into. Small blocks stay in a cache, and large ones take few launches. Since ABI 1.1. |
 /// | `dtypes` | integers | all ten | The dtypes that its kernels and programs load and store. Any other is only uploaded and downloaded. |
 /// | `compute_types` | integers | all seven | The types of the values that it computes with. |
 /// | `flushes_subnormals` | bool | false | A subnormal f32 or f64 may be read or written as zero. |

@@ -15,6 +15,9 @@ use crate::pool::{Pool, Work};
 use crate::program::{self, Prepared};
 use crate::simd::Simd;
 
+/// Blocks of this size stay in the last cache.
+const BLOCK_BYTES: usize = 16 << 20;
+
 pub(crate) struct Cpu {
     pub(crate) pool: Pool,
     /// The instruction sets of this machine, the widest first. Each is a variant of programs.
@@ -60,6 +63,7 @@ impl Driver for Cpu {
         let system = System::new_with_specifics(wanted)?;
         let model = system.cpus().first().map_or("CPU", |cpu| cpu.brand());
         let device = DeviceInfo::new(model).runtime_version(Simd::available()[0].name());
+        let device = device.block_bytes(BLOCK_BYTES);
         Ok(vec![device.memory(system.total_memory().try_into().unwrap_or(usize::MAX))])
     }
 

@@ -69,12 +69,12 @@ pub(super) fn remap(
         let index = program.map(index, DType::I64)?.view(&[-1, 1])?;
         gather(&source, &index.expand(&[outer, -1, inner])?)
     };
-    if !is_large_index(shape.iter().product(), layout.numel(), source.dtype()) {
+    if !is_large_index(source.device(), shape.iter().product(), layout.numel(), source.dtype()) {
         return read(&Block(shape.iter().map(|&extent| 0..extent).collect()))?.with_layout(layout);
     }
     let folded = [&[outer], &shape[..], &[inner]].concat();
     let result = Tensor::empty(source.device(), &folded, source.dtype())?;
-    for block in blocks(&shape, INDEX_COST + outer * inner) {
+    for block in blocks(source.device(), &shape, INDEX_COST + outer * inner) {
         let part = block.of(&result, 1..)?;
         part.copy_(&read(&block)?.view(part.shape())?)?;
     }

@@ -114,7 +114,7 @@ impl Selection {
             return self.gather();
         }
         let result = Tensor::empty(device, &self.shape, dtype)?;
-        for block in blocks(&self.shape, INDEX_COST + 1) {
+        for block in blocks(device, &self.shape, INDEX_COST + 1) {
             block.of(&result, 0..)?.copy_(&self.part(&block)?.gather()?)?;
         }
         Ok(result)
@@ -128,7 +128,8 @@ impl Selection {
     /// Whether its index would be large beside both the caller's indices and the result.
     fn needs_blocks(&self) -> Result<bool> {
         let elements = count(&self.shape)?;
-        let is_large = |count| is_large_index(count, elements, self.tensor.dtype());
+        let is_large =
+            |count| is_large_index(self.tensor.device(), count, elements, self.tensor.dtype());
         if !is_large(elements) {
             return Ok(false);
         }

@@ -165,7 +165,8 @@ impl Attention {
         // Keys and values are copied if they are narrow or strided, which counts with few queries.
         let features = self.query.size(-1)? + width;
         let cost = (keys.saturating_mul(features) / sharing).saturating_add(keys + features);
-        blocks(rows, cost).try_for_each(|block| self.attend(&block, &block.of(output, 0..)?))
+        blocks(output.device(), rows, cost)
+            .try_for_each(|block| self.attend(&block, &block.of(output, 0..)?))
     }
 
     fn attend(&self, block: &Block, output: &Tensor) -> Result<()> {

@@ -122,7 +122,7 @@ impl Bags {
     pub(super) fn sums(&self, weight: &Tensor, scales: Option<&Tensor>) -> Result<Tensor> {
         let width = weight.shape()[1];
         let sums = Tensor::zeros(weight.device(), &[self.count, width], wide(weight))?;
-        for block in blocks(self.rows.shape(), width) {
+        for block in blocks(weight.device(), self.rows.shape(), width) {
             let mut rows = take(weight, 0, &block.of(&self.rows, [0])?)?.to_dtype(wide(weight))?;
             if let Some(scales) = scales {
                 rows = rows.mul(&block.of(scales, [0])?.unsqueeze(1)?)?;
@@ -148,7 +148,7 @@ impl Bags {
         let is_first = entry.eq(p.load(&take(&firsts, 0, &self.members)?));
         let is_first = p.map(is_first, DType::Bool)?;
         let winners = Tensor::empty(device, &[self.count, width], DType::I64)?;
-        for block in blocks(&[width], entries) {
+        for block in blocks(device, &[width], entries) {
             let p = Builder::new(device);
             let x = p.load(&take(&block.of(weight, [1])?, 0, &self.rows)?);
             let counts = !x.is_nan() | p.load(&is_first);

@@ -114,7 +114,7 @@ fn plan_weights(args: Args<'_>) -> Result<Plan<'_>> {
     ensure!(mode == SUM, "per_sample_weights go with a sum alone");
     let plan = Plan::new([OutputMeta::new(indices.shape(), grad.dtype())?], move || {
         let (indices, owners) = (indices.to_dtype(DType::I64)?, owners(offsets, indices.numel())?);
-        let dots = blocks(indices.shape(), width).map(|block| {
+        let dots = blocks(args.device, indices.shape(), width).map(|block| {
             let (p, rows) = (Builder::new(args.device), block.of(&indices, [0])?);
             let product = p.load(&take(weight, 0, &rows)?)
                 * p.load(&take(grad, 0, &block.of(&owners, [0])?)?);

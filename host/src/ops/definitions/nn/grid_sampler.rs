@@ -135,7 +135,7 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
         // With the channels last, one index fetches a run of memory.
         let pixels = input.permute(&[0, 2, 3, 1])?.contiguous()?;
         let cost = (channels + 3).saturating_mul(sampling.taps().pow(2));
-        for block in blocks(&[batch, rows, columns], cost) {
+        for block in blocks(input.device(), &[batch, rows, columns], cost) {
             let points = sample_at(&block.of(&pixels, [0])?, &block.of(grid, 0..)?, sampling)?;
             block.of_images(&output)?.copy_(&points.permute(&[0, 3, 1, 2])?)?;
         }

@@ -13,7 +13,7 @@ use crate::ops::definitions::nn::blocks::{Block, blocks};
 use crate::ops::definitions::nn::wide;
 use crate::ops::definitions::nn::window::Window;
 use crate::ops::program::Builder;
-use crate::{MemoryFormat, Result, Tensor};
+use crate::{Device, MemoryFormat, Result, Tensor};
 
 /// From an input `[N, C, inputs...]` and a weight `[M, C / groups, taps...]` to an output
 /// `[N, M, outputs...]`. All three have elements.
@@ -36,7 +36,7 @@ impl Convolution {
         let output =
             Tensor::allocate(input.device(), Layout::in_format(&shape, format)?, input.dtype())?;
         let matrices = self.matrices(weight)?;
-        for (block, window) in self.blocks(batch, input.shape()[1], filters) {
+        for (block, window) in self.blocks(input.device(), batch, input.shape()[1], filters) {
             let (p, target) = (Builder::new(input.device()), block.of_images(&output)?);
             let windows = window.unfold(&block.of(input, [0])?, 0)?;
             let sums = if filters == self.groups {
@@ -67,7 +67,7 @@ impl Convolution {
             Tensor::allocate(output.device(), Layout::in_format(&shape, format)?, wide(output))?;
         bias.map_or_else(|| input.zero_(), |bias| input.copy_(bias))?;
         let matrices = self.matrices(weight)?.transpose(1, 2)?;
-        for (block, window) in self.blocks(batch, channels, filters) {
+        for (block, window) in self.blocks(input.device(), batch, channels, filters) {
             let (source, target) = (block.of_images(output)?, block.of(&input, [0])?);
             if filters == self.groups {
                 let factors = [&self.at_outputs(&source)?, &self.at_taps(weight)?];
@@ -86,7 +86,7 @@ impl Convolution {
         let (batch, channels, filters) = (input.shape()[0], input.shape()[1], output.shape()[1]);
         let shape = self.window.shape(&[filters, channels / self.groups], |axis| axis.kernel);
         let total = Tensor::zeros(input.device(), &shape, wide(input))?;
-        for (block, window) in self.blocks(batch, channels, filters) {
+        for (block, window) in self.blocks(input.device(), batch, channels, filters) {
             let windows = window.unfold(&block.of(input, [0])?, 0)?;
             let source = block.of_images(output)?;
             let sums = if filters == self.groups {
@@ -105,6 +105,7 @@ impl Convolution {
     /// Blocks of `[N, outputs...]`, each with the part of the window that it is.
     fn blocks(
         &self,
+        device: &Device,
         batch: i64,
         channels: i64,
         filters: i64,
@@ -116,7 +117,7 @@ impl Convolution {
             let window = self.window.part(&block.0[1..]);
             (block, window)
         };
-        blocks(&self.window.shape(&[batch], |axis| axis.output), cost).map(with_window)
+        blocks(device, &self.window.shape(&[batch], |axis| axis.output), cost).map(with_window)
     }
 
     /// The weight as `[groups, filters, channels x taps]`.
