@@ -18,6 +18,8 @@ pub enum Decline {
     /// The program runs only in parts, and the caller asked for one launch.
     TooLarge,
     ReductionRank,
+    /// A row program's rows are longer than its `max_row`.
+    RowLength,
     NoKernels,
     NoDType(DType),
     /// It has no kernel of that name for that dtype.
@@ -53,6 +55,7 @@ impl fmt::Display for Decline {
             }
             Self::TooLarge => write!(f, "the program is beyond its limits"),
             Self::ReductionRank => write!(f, "the reduction has more dimensions than its programs"),
+            Self::RowLength => write!(f, "the rows are longer than its programs hold"),
             Self::NoKernels => write!(f, "it has no kernels"),
             Self::NoDType(dtype) => write!(f, "it has no {dtype}"),
             Self::NoKernel(name, dtype) => write!(f, "it has no kernel {name} for {dtype}"),

@@ -6,9 +6,9 @@ use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use opdock_base::Result;
 use opdock_base::layout::{Layout, Overlap};
 use opdock_base::program::Traced;
+use opdock_base::{Result, or_declined};
 use opdock_plugin::DType;
 use parking_lot::Mutex;
 
@@ -149,6 +149,8 @@ impl Queue {
         let groups = slice::from_ref(group);
         if may_alias {
             self.launch_aliased(caller, program, group)
+        } else if program.is_row_program() && !self.holds_rows(caller, program, group)? {
+            self.launch_cut(caller, program, group)
         } else if self.would_defer(group.numel())
             && self.defer(caller, [(program, groups)].into_iter(), true)
         {
@@ -156,6 +158,29 @@ impl Queue {
         } else {
             self.flush().launch(caller, program, groups)
         }
+    }
+
+    /// Whether the driver runs a row program over that group without a cut.
+    fn holds_rows(&self, caller: &Caller<'_>, program: &Traced, group: &Group<'_>) -> Result<bool> {
+        let claim = self.executor.device().claims().programs();
+        Ok(claim.is_some_and(|claim| claim.holds_row(group.row_length()))
+            && or_declined(self.executor.check_runs(caller, program))?.is_ok())
+    }
+
+    /// Cuts a row program before it waits, so that its first and last stages fuse with other work.
+    fn launch_cut(
+        &self,
+        caller: &Caller<'_>,
+        program: &Traced,
+        group: &Group<'_>,
+    ) -> Result<Served> {
+        let (stages, mut served) = (self.executor.submitter.lock().cut(program)?, Served::Program);
+        let allocate = |layout, dtype| self.allocate_result(caller, layout, dtype);
+        stages.run(group, allocate, |program, staged| {
+            served = served.max(self.launch(caller, program, staged, false)?);
+            Ok(())
+        })?;
+        Ok(served)
     }
 
     /// Runs a list, now or later, in as few launches as its order allows.
@@ -273,7 +298,7 @@ impl Queue {
             self.run(&mut pending);
         }
         let runs_whole = |program: &Traced| {
-            !program.reduces()
+            !program.has_rows()
                 && program.outputs().len() <= MOST_OUTPUTS
                 && executor.device().claims().programs().is_some_and(|it| it.takes_whole(program))
                 && !executor.submitter.lock().has_declined(program)

@@ -57,7 +57,8 @@ def install() -> None:
         if op is None or op.is_view or name in ("clone", "copy_"):
             continue
         register(op, kernel_for(name, op, partial(_fallback.declined, op)))
-        if has_kernel(op, "CompositeImplicitAutograd") and not has_kernel(op, "CPU"):
+        is_primitive = has_kernel(op, "CPU") or has_kernel(op, "CUDA")
+        if has_kernel(op, "CompositeImplicitAutograd") and not is_primitive:
             # PyTorch has derivatives only for the parts of `linear` and its kin.
             parts = composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
             parts = _strides.corrected(op, parts)

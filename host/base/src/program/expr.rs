@@ -3,7 +3,7 @@
 use std::ops;
 
 use opdock_plugin::program::Opcode;
-use opdock_plugin::{DType, Type};
+use opdock_plugin::{DType, Reduction, Type};
 
 use super::Graph;
 use crate::Scalar;
@@ -149,6 +149,18 @@ impl<'g> Expr<'g> {
     pub fn select(self, chosen: impl IntoExpr<'g>, other: impl IntoExpr<'g>) -> Self {
         let [chosen, other] = meet(self.graph, chosen, other, Type::Bool);
         self.graph.push(Opcode::Select, chosen.ty, &[self.cast(Type::Bool), chosen, other], 0)
+    }
+
+    /// Its values along the row, combined. Which dimensions make a row is said when it runs, by
+    /// `Builder::map_rows` or `store_rows`. For a bool, a sum or maximum is "any" and a product or
+    /// minimum is "all".
+    pub fn over_row(self, reduction: Reduction) -> Self {
+        let (value, reduction) = match (self.ty, reduction) {
+            (Type::Bool, Reduction::Sum) => (self.cast(Type::I32), Reduction::Max),
+            (Type::Bool, _) => (self.cast(Type::I32), reduction),
+            _ => (self, reduction),
+        };
+        self.graph.push(Opcode::Reduce, value.ty, &[value], reduction.code().into()).cast(self.ty)
     }
 
     /// A number in this value's type.

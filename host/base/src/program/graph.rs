@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
+use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program, Rate};
 use opdock_plugin::{DType, Reduction, Type};
 use smallvec::SmallVec;
 
@@ -52,6 +52,41 @@ pub struct Compiled {
     pub scalar_sources: Vec<usize>,
     /// The values that the scalars were declared with.
     pub scalars: SmallVec<[u64; 4]>,
+}
+
+impl Compiled {
+    /// In a row program, makes row inputs of the tensors that do not move along a row. `is_row`
+    /// takes an input's number in the graph.
+    pub fn mark_row_inputs(&mut self, is_row: impl Fn(usize) -> bool) -> Result<()> {
+        let program = &self.program;
+        let inputs = program.inputs().iter().zip(&self.inputs).map(|(&input, &number)| {
+            let marks = program.is_row_program() && input.kind == InputKind::Tensor;
+            if marks && is_row(number) { Input::new(InputKind::Row, input.dtype) } else { input }
+        });
+        let inputs: Vec<Input> = inputs.collect();
+        if inputs != program.inputs() {
+            let (instructions, outputs) = (program.instructions().into(), program.outputs().into());
+            let marked = Program::new(instructions, inputs, outputs, program.scalar_count());
+            self.program = marked.map_err(|malformed| invalid!("{malformed}"))?.into();
+        }
+        Ok(())
+    }
+
+    /// For each output, whether its value is the same along a row.
+    pub fn outputs_per_row(&self) -> SmallVec<[bool; 4]> {
+        let (dependences, outputs) = (self.program.dependences(), self.program.outputs());
+        outputs.iter().map(|it| dependences[it.value as usize].rate != Rate::Element).collect()
+    }
+}
+
+/// The value that leaves any other unchanged.
+pub fn identity(reduction: Reduction, dtype: DType) -> Scalar {
+    match reduction {
+        Reduction::Product => 1.into(),
+        Reduction::Min => Scalar::range(dtype).1,
+        Reduction::Max => Scalar::range(dtype).0,
+        _ => 0.into(),
+    }
 }
 
 impl Graph {
@@ -109,12 +144,29 @@ impl Graph {
 
     /// The program that computes `stores`.
     pub fn finish(&self, stores: &[Store<'_>]) -> Result<Compiled> {
+        self.finish_with(stores, |instruction| instruction)
+    }
+
+    /// As [`finish`](Self::finish), for rows without elements: each reduction is its identity.
+    pub fn finish_for_empty_rows(&self, stores: &[Store<'_>]) -> Result<Compiled> {
+        self.finish_with(stores, |instruction @ Instruction { ty, .. }| {
+            let Some(reduction) = instruction.reduction() else { return instruction };
+            Instruction::new(Opcode::Constant, ty, &[], identity(reduction, ty.dtype()).to_bits(ty))
+        })
+    }
+
+    fn finish_with(
+        &self,
+        stores: &[Store<'_>],
+        rewrite: fn(Instruction) -> Instruction,
+    ) -> Result<Compiled> {
         ensure!(
             stores.iter().all(|store| self.owns(store.value)),
             "an expression is from another builder"
         );
         let stored: SmallVec<[u32; 4]> = stores.iter().map(|store| self.storable(store)).collect();
-        let (all, declared) = (self.instructions.borrow(), self.inputs.borrow());
+        let all = Vec::from_iter(self.instructions.borrow().iter().copied().map(rewrite));
+        let declared = self.inputs.borrow();
 
         let mut live = vec![false; all.len()];
         stored.iter().for_each(|&id| live[id as usize] = true);
@@ -131,6 +183,7 @@ impl Graph {
                 Opcode::Input => {
                     declared[instruction.immediate as usize].kind != InputKind::Uniform
                 }
+                Opcode::Reduce => true,
                 _ => instruction.operands().iter().any(|&operand| varies[operand as usize]),
             };
         }

@@ -6,11 +6,17 @@ mod graph;
 use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use opdock_plugin::program::Program;
+use opdock_plugin::program::{Opcode, Program};
 use rustc_hash::FxBuildHasher;
 
 pub use expr::{Expr, IntoExpr};
-pub use graph::{Compiled, Graph, Store};
+pub use graph::{Compiled, Graph, Store, identity};
+
+/// Whether an instruction costs so little that computing it again beats storing its value.
+pub fn is_cheap(opcode: Opcode) -> bool {
+    !matches!(opcode, Opcode::Div | Opcode::Rem | Opcode::Pow | Opcode::Reduce)
+        && opcode < Opcode::Sqrt
+}
 
 /// A shared program that is quick to hash and to compare, as a cache's key.
 #[derive(Clone)]

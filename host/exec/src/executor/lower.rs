@@ -62,7 +62,7 @@ pub(super) fn check(claims: &Claims, program: &Program) -> Result<(), Decline> {
         return Err(Decline::NoKernels);
     } else if let Some(dtype) = dtypes.find(|&dtype| !claims.dtypes().contains(dtype)) {
         return Err(Decline::NoDType(dtype));
-    } else if program.reduces() || reads_position {
+    } else if program.has_rows() || reads_position {
         return Err(Decline::NotPointwise);
     }
     let body = program.instructions()[program.prologue_count()..].iter();

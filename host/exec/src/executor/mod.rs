@@ -1,6 +1,6 @@
 //! Runs programs and kernels now, by the first route that applies. Nothing here can defer.
 //!
-//! A program runs whole, or in stages that fit the driver, or [`lower`]ed to the driver's pointwise
+//! A program runs whole, or in stages that fit the driver or that cut its rows, or [`lower`]ed to the driver's pointwise
 //! kernels, or on the [`host`]. A named [`kernel`] is given only operands that it has declared it
 //! takes, for which others are copied.
 
@@ -11,6 +11,7 @@ mod pointwise;
 mod transfer;
 
 use std::cmp::Reverse;
+use std::slice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub use pointwise::{PointwiseArgument, PointwiseCall};
 
 use self::host::HostRoute;
 use crate::caller::Caller;
-use crate::fit::{self, Place, Stage, Stages};
+use crate::fit::{self, Stages};
 use crate::pool::Pool;
 use crate::settings::Settings;
 use crate::storage::{Group, View};
@@ -54,6 +55,9 @@ pub struct Executor {
 pub fn stays_on_device(claims: &Claims, program: &Traced) -> bool {
     claims.programs().is_some_and(|claim| fit::stages(claim, program).is_ok())
         || lower::check(claims, program).is_ok()
+        || (program.is_row_program()
+            && fit::cut(program)
+                .is_ok_and(|cut| cut.stages.iter().all(|it| stays_on_device(claims, &it.program))))
 }
 
 impl Executor {
@@ -118,6 +122,10 @@ impl Executor {
         match or_declined(served)? {
             Ok(None) => Ok(Served::Program),
             Ok(Some(stages)) => self.launch_stages(caller, &stages, groups),
+            Err(_) if program.is_row_program() => {
+                let stages = self.submitter.lock().cut(program)?;
+                self.launch_stages(caller, &stages, groups)
+            }
             Err(decline) => self.launch_without_programs(caller, program, groups, decline),
         }
     }
@@ -144,6 +152,9 @@ impl Executor {
         let Some(claim) = self.device().claims().programs() else {
             return Err(Decline::NoPrograms.into());
         };
+        if program.is_row_program() && !groups.iter().all(|it| claim.holds_row(it.row_length())) {
+            return Err(Decline::RowLength.into());
+        }
         let mut locked = self.submitter.lock();
         match locked.runnable(caller, claim, program)? {
             Runnable::Whole(prepared) => {
@@ -176,30 +187,21 @@ impl Executor {
     fn launch_stages(
         &self,
         caller: &Caller<'_>,
-        Stages { stages, temporaries }: &Stages,
+        stages: &Stages,
         groups: &[Group<'_>],
     ) -> Result<Served> {
+        if let ([stage], []) = (&stages.stages[..], &stages.temporaries[..]) {
+            let groups = Vec::from_iter(groups.iter().map(|group| stage.rebind(group)));
+            return Ok(self.launch(caller, &stage.program, &groups)?.max(Served::Program));
+        }
+        // One group at a time bounds the memory of the temporaries.
         let mut served = Served::Program;
-        // With temporaries, one group at a time bounds the memory.
-        let at_once = if temporaries.is_empty() { groups.len() } else { 1 };
-        for groups in largest_first(groups).chunks(at_once) {
-            let temporary = |&dtype: &DType| self.temporary(caller, groups[0].shape, dtype);
-            let temporaries = temporaries.iter().map(temporary).collect::<Result<Vec<_>>>()?;
-            for Stage { program, operands, scalars } in stages {
-                let staged = groups.iter().map(|group| {
-                    let operands = operands.iter().map(|place| match *place {
-                        Place::Operand(index) => group.operands[index],
-                        Place::Temporary(index) => (&temporaries[index]).into(),
-                    });
-                    Group {
-                        shape: group.shape,
-                        operands: operands.collect(),
-                        scalars: scalars.iter().map(|&index| group.scalars[index]).collect(),
-                        reduced: if program.reduces() { group.reduced } else { 0 },
-                    }
-                });
-                served = served.max(self.launch(caller, program, &staged.collect::<Vec<_>>())?);
-            }
+        for group in largest_first(groups) {
+            let allocate = |layout, dtype| self.allocate(caller, layout, dtype);
+            stages.run(group, allocate, |program, staged| {
+                served = served.max(self.launch(caller, program, slice::from_ref(staged))?);
+                Ok(())
+            })?;
         }
         Ok(served)
     }

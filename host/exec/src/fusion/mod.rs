@@ -23,6 +23,7 @@ use self::program::{Pattern, Stage};
 use crate::graph::{Graph, Liveness, Use};
 use crate::list::distinct;
 use crate::storage::Group;
+use crate::submit::lru;
 
 const CACHED_PATTERNS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 
@@ -31,10 +32,7 @@ pub(crate) struct Planner(LruCache<Pattern, Arc<[Part]>, FxBuildHasher>);
 
 impl Default for Planner {
     fn default() -> Self {
-        // This way the cache reserves no memory for entries that it does not have.
-        let mut cache = LruCache::unbounded_with_hasher(FxBuildHasher);
-        cache.resize(CACHED_PATTERNS);
-        Self(cache)
+        Self(lru(CACHED_PATTERNS))
     }
 }
 

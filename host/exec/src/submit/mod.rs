@@ -14,7 +14,7 @@ use opdock_plugin::DType;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
-pub(crate) use programs::Runnable;
+pub(crate) use programs::{Runnable, lru};
 
 use crate::caller::Caller;
 use crate::counters::Counters;

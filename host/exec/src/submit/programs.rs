@@ -1,5 +1,6 @@
 //! Prepares each program once, and launches it.
 
+use std::hash::Hash;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -29,15 +30,21 @@ pub(super) struct Cache {
     programs: LruCache<Traced, std::result::Result<Runnable, Decline>, FxBuildHasher>,
     /// The entries hold only while programs are switched on for just these dtypes.
     dtypes: DTypes,
+    /// Row programs, cut at each reduction.
+    cuts: LruCache<Traced, Arc<Stages>, FxBuildHasher>,
 }
 
 impl Default for Cache {
     fn default() -> Self {
-        // This way the cache reserves no memory for entries that it does not have.
-        let mut programs = LruCache::unbounded_with_hasher(FxBuildHasher);
-        programs.resize(CACHED_PROGRAMS);
-        Self { programs, dtypes: DTypes::ALL }
+        Self { programs: lru(CACHED_PROGRAMS), dtypes: DTypes::ALL, cuts: lru(CACHED_PROGRAMS) }
     }
+}
+
+/// A cache that reserves no memory for entries that it does not have.
+pub(crate) fn lru<K: Hash + Eq, V>(capacity: NonZeroUsize) -> LruCache<K, V, FxBuildHasher> {
+    let mut cache = LruCache::unbounded_with_hasher(FxBuildHasher);
+    cache.resize(capacity);
+    cache
 }
 
 impl Locked<'_> {
@@ -59,6 +66,12 @@ impl Locked<'_> {
             Some(Err(decline)) => Err(decline.clone().into()),
             None => Ok(self.prepare(caller, claim, program)??),
         }
+    }
+
+    /// The stages of a row program that does not run whole.
+    pub(crate) fn cut(&mut self, program: &Traced) -> Result<Arc<Stages>> {
+        let cut = |program: &Traced| fit::cut(program).map(Arc::new);
+        self.state.programs.cuts.try_get_or_insert_with_key(program.clone(), cut).cloned()
     }
 
     /// Whether the driver has declined to prepare this program.
@@ -95,7 +108,7 @@ impl Locked<'_> {
         groups: &[Group<'_>],
     ) -> Attempt {
         let elements = || groups.iter().map(Group::numel).sum();
-        let variant = claim.choices[usize::from(program.reduces())].variant(elements);
+        let variant = claim.choices[usize::from(program.has_rows())].variant(elements);
         let launched = (&**program, prepared, variant);
         let reads = groups.iter().flat_map(|group| group.reads(program));
         let writes = groups.iter().flat_map(|group| group.writes(program));

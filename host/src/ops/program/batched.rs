@@ -78,7 +78,12 @@ impl Revealed<'_> {
             .collect())
     }
 
-    pub(super) fn store(&self, values: &[(Expr<'_>, &Tensor)]) -> Result<()> {
+    /// Calls `store` with targets that show their batch axes.
+    pub(super) fn store<'g>(
+        &self,
+        values: &[(Expr<'g>, &Tensor)],
+        store: impl FnOnce(&[(Expr<'g>, &Tensor)]) -> Result<()>,
+    ) -> Result<()> {
         let targets = values.iter().map(|(_, target)| {
             target.check_holds(&self.levels)?;
             ensure!(
@@ -90,7 +95,7 @@ impl Revealed<'_> {
         });
         let targets = targets.collect::<Result<Vec<_>>>()?;
         let values = values.iter().map(|&(value, _)| value).zip(&targets);
-        self.builder.store(&values.collect::<Vec<_>>())
+        store(&values.collect::<Vec<_>>())
     }
 
     pub(super) fn hide<const N: usize>(&self, mut outputs: [Tensor; N]) -> Result<[Tensor; N]> {

@@ -9,7 +9,7 @@ use opdock_plugin::program::InputKind;
 use opdock_plugin::{DType, Reduction, Type};
 use smallvec::SmallVec;
 
-use super::{Compiled, Expr, Graph, Store};
+use super::{Compiled, Expr, Graph, Store, identity};
 use crate::ops::router::{self, Group, Operand};
 use crate::{Device, Result, Scalar, Tensor};
 
@@ -18,7 +18,7 @@ use crate::{Device, Result, Scalar, Tensor};
 /// A run broadcasts the inputs that its expressions use. Rust numbers in an expression are
 /// parameters of the launch, so building the same expression with other numbers compiles nothing.
 pub struct Builder {
-    device: Device,
+    pub(super) device: Device,
     pub(super) graph: Graph,
     /// One for each input of the graph.
     pub(super) sources: RefCell<Vec<Source>>,
@@ -32,12 +32,12 @@ pub(super) enum Source {
 }
 
 /// The operands of one run, before its outputs.
-struct Bound<'a> {
-    compiled: Compiled,
+pub(super) struct Bound<'a> {
+    pub(super) compiled: Compiled,
     inputs: Vec<Operand<'a>>,
     /// The inputs that are tensors.
-    tensors: Vec<&'a Tensor>,
-    shape: Dims,
+    pub(super) tensors: Vec<&'a Tensor>,
+    pub(super) shape: Dims,
 }
 
 impl Builder {
@@ -105,7 +105,7 @@ impl Builder {
         let stores: Vec<_> =
             values.iter().map(|&(value, target)| Store::new(value, target.dtype())).collect();
         if let Some(batch) = self.revealed(&stores, values)? {
-            return batch.store(values);
+            return batch.store(values, |values| self.store(values));
         }
         let targets = values.iter().map(|&(_, target)| target);
         self.run(&stores, |bound| {
@@ -152,8 +152,7 @@ impl Builder {
             return batch.hide(self.reduce_many(values, &batch.shifted(dims)?, keepdim)?);
         }
         self.run(&stores, |bound| {
-            let reduced =
-                axes(dims, bound.shape.len())?.iter().fold(0_u32, |mask, dim| mask | 1 << dim);
+            let reduced = mask(dims, bound.shape.len())?;
             let extents = bound
                 .shape
                 .iter()
@@ -186,10 +185,26 @@ impl Builder {
         stores: &[Store<'_>],
         launch: impl FnOnce(Bound<'_>) -> Result<T>,
     ) -> Result<T> {
+        self.bind(
+            || self.graph.finish(stores),
+            |bound| {
+                let has_rows = bound.compiled.program.is_row_program();
+                ensure!(!has_rows, "an expression with over_row needs map_rows or store_rows");
+                launch(bound)
+            },
+        )
+    }
+
+    /// Gives a program its inputs, and launches it as part of the running operator or as its own.
+    pub(super) fn bind<T>(
+        &self,
+        compile: impl FnOnce() -> Result<Compiled>,
+        launch: impl FnOnce(Bound<'_>) -> Result<T>,
+    ) -> Result<T> {
         let sources = self.sources.borrow();
         let bind_and_launch = || {
             let mut bound = Bound {
-                compiled: self.graph.finish(stores)?,
+                compiled: compile()?,
                 inputs: Vec::new(),
                 tensors: Vec::new(),
                 shape: Dims::new(),
@@ -227,7 +242,7 @@ impl Builder {
         Ok(tensors.collect::<Result<Vec<_>>>()?.try_into().expect("one tensor for each dtype"))
     }
 
-    fn launch<'a>(
+    pub(super) fn launch<'a>(
         &self,
         bound: &Bound<'_>,
         reduced: u32,
@@ -249,12 +264,7 @@ impl Builder {
     }
 }
 
-/// The value that leaves any other unchanged.
-pub(crate) fn identity(reduction: Reduction, dtype: DType) -> Scalar {
-    match reduction {
-        Reduction::Product => 1.into(),
-        Reduction::Min => Scalar::range(dtype).1,
-        Reduction::Max => Scalar::range(dtype).0,
-        _ => 0.into(),
-    }
+/// A bit for each of `dims`.
+pub(super) fn mask(dims: &[i64], rank: usize) -> Result<u32> {
+    Ok(axes(dims, rank)?.iter().fold(0, |mask, dim| mask | 1 << dim))
 }

@@ -15,12 +15,15 @@
 //! assert_eq!(program.map(leaky_square, DType::F32)?.to_vec::<f32>()?, [-1.0, 0.0, 9.0]);
 //! # Ok::<(), opdock::Error>(())
 //! ```
+//!
+//! With [`Expr::over_row`], an expression can use a reduction of its own values: see
+//! [`Builder::map_rows`].
 
 mod batched;
 mod builder;
+mod rows;
 
 pub use builder::Builder;
-pub(crate) use builder::identity;
-pub(crate) use opdock_base::program::{Compiled, Graph, Store};
+pub(crate) use opdock_base::program::{Compiled, Graph, Store, identity};
 pub use opdock_base::program::{Expr, IntoExpr};
 pub use opdock_plugin::{Reduction, Type};

@@ -26,6 +26,17 @@ impl Tensor {
         call!("native_layer_norm", self, normalized_shape, weight, bias, eps)
     }
 
+    /// Divided by the root of the mean square over its last dimensions, which have
+    /// `normalized_shape`, then scaled. `eps` is added under the root.
+    pub fn rms_norm(
+        &self,
+        normalized_shape: &[i64],
+        weight: Option<&Self>,
+        eps: f64,
+    ) -> Result<Self> {
+        call!("rms_norm", self, normalized_shape, weight, eps)
+    }
+
     /// Images `[N, C, H, W]` convolved with a weight `[filters, C / groups, height, width]`.
     pub fn conv2d(
         &self,

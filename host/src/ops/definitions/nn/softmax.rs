@@ -1,10 +1,11 @@
 //! Softmax, its logarithm, and their backward passes.
 
 use opdock_base::ensure;
+use opdock_base::layout::Layout;
 use opdock_base::promote::DTypes;
 use opdock_plugin::{DType, Reduction};
 
-use super::{check_operand, wide};
+use super::check_operand;
 use crate::ops::batching::along;
 use crate::ops::program::Builder;
 use crate::ops::sample::values;
@@ -94,19 +95,20 @@ fn plan(input: &Tensor, dim: i64, dtype: DType, form: Form) -> Result<Plan<'_>> 
     input.axis(dim)?;
     DTypes::FLOATS.check(dtype, "self")?;
     Ok(Plan::new([OutputMeta::new(input.shape(), dtype)?], move || {
-        let (p, wide) = (Builder::new(input.device()), dtype.loads_as().dtype());
+        let p = Builder::new(input.device());
         let x = p.load(input);
         let x = if dtype == input.dtype() { x } else { x.round_to(dtype) };
-        let greatest = p.load(&p.reduce(Reduction::Max, x, &[dim], true, wide)?);
+        let greatest = x.over_row(Reduction::Max);
         let shifted = x - greatest;
-        let total = p.reduce(Reduction::Sum, shifted.exp(), &[dim], true, wide)?;
+        let weight = shifted.exp();
+        let total = weight.over_row(Reduction::Sum);
         let result = match form {
-            Form::Plain => shifted.exp() / p.load(&total),
-            Form::Log => shifted - p.load(&total.log()?),
-            Form::Safe => greatest.eq(f64::NEG_INFINITY).select(0, shifted.exp() / p.load(&total)),
+            Form::Plain => weight * (1.0 / total),
+            Form::Log => shifted - total.log(),
+            Form::Safe => greatest.eq(f64::NEG_INFINITY).select(0, weight * (1.0 / total)),
         };
-        let output = Tensor::empty(input.device(), input.shape(), dtype)?;
-        p.store(&[(result, &output)]).map(|()| output)
+        let output = Tensor::for_result(input.device(), Layout::contiguous(input.shape())?, dtype)?;
+        p.store_rows(&[dim], &[(result, &output)]).map(|()| output)
     }))
 }
 
@@ -119,8 +121,9 @@ fn plan_backward(args: Args<'_>, form: Form) -> Result<Plan<'_>> {
         let p = Builder::new(grad.device());
         let (g, y) = (p.load(grad), p.load(output));
         let term = if form == Form::Log { g } else { g * y };
-        let total = p.load(&p.reduce(Reduction::Sum, term, &[dim], true, wide(grad))?);
-        p.map(if form == Form::Log { g - y.exp() * total } else { y * (g - total) }, grad.dtype())
+        let total = term.over_row(Reduction::Sum);
+        let result = if form == Form::Log { g - y.exp() * total } else { y * (g - total) };
+        p.map_rows(&[dim], [(result, grad.dtype())]).map(|[result]| result)
     }))
 }
 

@@ -4,7 +4,7 @@ use opdock_base::layout::{Dims, Overlap};
 use opdock_base::promote::promote;
 use opdock_base::{ensure, invalid};
 
-use super::{Moments, Normalization, Statistics, parameter_dtype};
+use super::{Loaded, Moments, Normalization, Statistics, parameter_dtype};
 use crate::ops::batching::defined;
 use crate::ops::definitions::nn::{
     check_count, check_operand, image_spec, is_packed_as, masked, wanted, wide,
@@ -97,10 +97,10 @@ fn normalization(input: &Tensor) -> Result<(Normalization, [i64; 1])> {
     Ok((batch, [input.shape()[1]]))
 }
 
-impl Normalization {
-    fn running_statistics(&self, mean: &Tensor, variance: &Tensor, eps: f64) -> Result<Statistics> {
-        let p = Builder::new(mean.device());
-        self.saved(mean, &p.map(1.0 / (p.load(variance) + eps).sqrt(), wide(mean))?)
+impl<'p> Loaded<'p> {
+    /// The reciprocal root is a launch of its own, not to be repeated for each element.
+    fn running(&self, mean: &Tensor, variance: &Tensor, eps: f64) -> Result<Statistics<'p>> {
+        self.saved(mean, &self.p.map(1.0 / (self.p.load(variance) + eps).sqrt(), wide(mean))?)
     }
 }
 
@@ -134,9 +134,11 @@ fn plan_forward<'a>(
     if !training {
         let (mean, variance) = running.ok_or_else(no_running_statistics)?;
         return Ok(Plan::new(metas, move || {
-            let statistics = batch.running_statistics(mean, variance, eps)?;
+            let p = &Builder::new(input.device());
+            let loaded = batch.load(p);
+            let output = loaded.normalized(loaded.running(mean, variance, eps)?, weight, bias)?;
             let nothing = || Tensor::empty(input.device(), &[0], dtype);
-            Ok((batch.forward(&statistics, weight, bias)?, nothing()?, nothing()?))
+            Ok((p.map(output, input.dtype())?, nothing()?, nothing()?))
         }));
     }
     ensure!(input.numel() > 0, "input ({input:?}) has no elements to take statistics of");
@@ -148,13 +150,12 @@ fn plan_forward<'a>(
     }
     Ok(Plan::new(metas, move || {
         let (p, wide) = (Builder::new(input.device()), wide(input));
-        let Moments { estimate, mean, variance } = batch.moments(&p)?;
-        // Of ATen's norms, this one alone keeps an infinite mean.
-        let mean = mean.is_nan().select(estimate, mean);
+        let loaded = batch.load(&p);
+        let Moments { mean, variance } = loaded.moments()?;
         let rstd = (variance + eps).eq(0).select(0, 1.0 / (variance + eps).sqrt());
-        let [mean, variance, rstd] =
-            p.map_many([mean, variance, rstd].map(|value| (value, wide)))?;
-        let output = batch.forward(&batch.saved(&mean, &rstd)?, weight, bias)?;
+        let output = loaded.normalized(Statistics { mean, rstd }, weight, bias)?;
+        let values = [(output, input.dtype()), (mean, wide), (variance, wide), (rstd, wide)];
+        let [output, mean, variance, rstd] = p.map_rows(&batch.averaged, values)?;
         let (mean, rstd) = (mean.view(&channels)?, rstd.view(&channels)?);
         if let Some((running_mean, running_var)) = running {
             let count = batch.count() as f64;
@@ -192,21 +193,16 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     let parameter = OutputMeta::new(&channels, promote(dtype, mean.dtype()))?;
     let metas = [image_spec(input, input.shape())?, parameter.clone(), parameter];
     Ok(Plan::new(masked(metas, wanted), move || {
-        let statistics = match training {
-            true => batch.saved(mean, spread)?,
-            false => batch.running_statistics(mean, spread, eps)?,
-        };
-        let of_input = || {
-            if training {
-                return batch.input_gradient(grad, &statistics, weight);
-            }
-            let p = &Builder::new(grad.device());
-            let scale = p.load(&statistics.rstd) * batch.parameter(p, weight, 1.0)?;
-            p.map(p.load(grad) * scale, grad.dtype())
-        };
-        let [of_weight, of_bias] =
-            batch.parameter_gradients(grad, &statistics, &channels, wanted)?;
-        Ok((wanted[0].then(of_input).transpose()?, of_weight, of_bias))
+        if training {
+            return batch.backward(grad, [mean, spread], weight, &channels, wanted);
+        }
+        let p = &Builder::new(grad.device());
+        let (loaded, g) = (batch.load(p), p.load(grad));
+        let statistics = loaded.running(mean, spread, eps)?;
+        let of_input = g * (statistics.rstd * loaded.parameter(weight, 1.0)?);
+        let of_input = wanted[0].then(|| p.map(of_input, grad.dtype())).transpose()?;
+        let [of_weight, of_bias] = loaded.parameter_gradients(g, statistics, &channels, wanted)?;
+        Ok((of_input, of_weight, of_bias))
     }))
 }
 

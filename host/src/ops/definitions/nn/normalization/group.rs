@@ -60,10 +60,9 @@ fn plan_forward(args: Args<'_>) -> Result<Plan<'_>> {
     let dtype = parameter_dtype(input, &[channels], &[("weight", weight), ("bias", bias)])?;
     let saved = OutputMeta::new(&shape[..2], dtype)?;
     Ok(Plan::new([image_spec(input, input.shape())?, saved.clone(), saved], move || {
-        let groups = normalization(input, &shape)?;
-        let statistics = groups.statistics(eps)?;
-        let output = groups.forward(&statistics, weight, bias)?.reshape(input.shape())?;
-        Ok((output, statistics.mean.view(&shape[..2])?, statistics.rstd.view(&shape[..2])?))
+        let [output, mean, rstd] =
+            normalization(input, &shape)?.forward(weight, bias, eps, dtype)?;
+        Ok((output.reshape(input.shape())?, mean.view(&shape[..2])?, rstd.view(&shape[..2])?))
     }))
 }
 
@@ -79,11 +78,9 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     let metas = [image_spec(input, input.shape())?, parameter.clone(), parameter];
     Ok(Plan::new(masked(metas, wanted), move || {
         let (groups, grad) = (normalization(input, &shape)?, &grad.reshape(&shape)?);
-        let statistics = groups.saved(mean, rstd)?;
-        let of_input = || groups.input_gradient(grad, &statistics, weight)?.reshape(input.shape());
-        let [of_weight, of_bias] =
-            groups.parameter_gradients(grad, &statistics, &[channels], wanted)?;
-        Ok((wanted[0].then(of_input).transpose()?, of_weight, of_bias))
+        let (of_input, of_weight, of_bias) =
+            groups.backward(grad, [mean, rstd], weight, &[channels], wanted)?;
+        Ok((of_input.map(|it| it.reshape(input.shape())).transpose()?, of_weight, of_bias))
     }))
 }
 

@@ -34,7 +34,7 @@ pub(super) fn define(table: &mut Table) {
 }
 
 /// Also gives the shape of its statistics.
-fn normalization(input: &Tensor, normalized: &[i64]) -> Result<(Normalization, Dims)> {
+pub(super) fn normalization(input: &Tensor, normalized: &[i64]) -> Result<(Normalization, Dims)> {
     ensure!(
         !normalized.is_empty() && input.shape().ends_with(normalized),
         "normalized_shape {normalized:?} must be the last extents of input ({input:?})"
@@ -45,7 +45,7 @@ fn normalization(input: &Tensor, normalized: &[i64]) -> Result<(Normalization, D
     Ok((layer, statistics_shape(input.shape(), first as usize)))
 }
 
-fn statistics_shape(input: &[i64], first_averaged: usize) -> Dims {
+pub(super) fn statistics_shape(input: &[i64], first_averaged: usize) -> Dims {
     let mut shape = Dims::from_slice(input);
     shape[first_averaged..].fill(1);
     shape
@@ -59,8 +59,8 @@ fn plan_forward(args: Args<'_>) -> Result<Plan<'_>> {
     Ok(Plan::new(
         [OutputMeta::new(input.shape(), input.dtype())?, saved.clone(), saved],
         move || {
-            let statistics = layer.statistics(eps)?;
-            Ok((layer.forward(&statistics, weight, bias)?, statistics.mean, statistics.rstd))
+            let [output, mean, rstd] = layer.forward(weight, bias, eps, dtype)?;
+            Ok((output, mean, rstd))
         },
     ))
 }
@@ -77,11 +77,7 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     let parameter = OutputMeta::new(&normalized, dtype)?;
     let metas = [OutputMeta::new(input.shape(), input.dtype())?, parameter.clone(), parameter];
     Ok(Plan::new(masked(metas, wanted), move || {
-        let statistics = layer.saved(mean, rstd)?;
-        let of_input = wanted[0].then(|| layer.input_gradient(grad, &statistics, weight));
-        let [of_weight, of_bias] =
-            layer.parameter_gradients(grad, &statistics, &normalized, wanted)?;
-        Ok((of_input.transpose()?, of_weight, of_bias))
+        layer.backward(grad, [mean, rstd], weight, &normalized, wanted)
     }))
 }
 

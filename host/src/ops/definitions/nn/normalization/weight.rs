@@ -44,8 +44,9 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
             let (length, norm) = (p.load(&g.reshape(&kept)?), p.load(&norms.reshape(&kept)?));
             let (grad, unit) = (p.load(grad), p.load(v) / norm);
             let others: Dims = (0..v.rank() as i64).filter(|&other| other != axis as i64).collect();
-            let along = p.reduce(Reduction::Sum, grad * unit, &others, true, wide(v))?;
-            let across = p.map(length / norm * (grad - unit * p.load(&along)), v.dtype())?;
+            let along = (grad * unit).over_row(Reduction::Sum);
+            let across = length / norm * (grad - unit * along);
+            let [across, along] = p.map_rows(&others, [(across, v.dtype()), (along, g.dtype())])?;
             Ok((across, along.view(g.shape())?))
         },
     ))
