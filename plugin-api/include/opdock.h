@@ -18,6 +18,9 @@ struct OpdockCall;
 // The size of `OpdockCall.message`.
 #define OPDOCK_MESSAGE_CAPACITY 512
 
+// The address of a pinned block is a multiple of this many bytes.
+#define OPDOCK_PINNED_ALIGNMENT 64
+
 // An element type, in the machine's byte order.
 typedef uint32_t OpdockDType;
 
@@ -77,6 +80,7 @@ typedef struct OpdockValue {
 // | `threads` | integer | The most host threads to compute on. |
 // | `cache_folder` | text | Where compiled kernels may be kept. |
 // | `profiling` | bool | The host will call `busy_time`. |
+// | `DRIVER.NAME` | text | A setting of the vendor's own, as the application gave it: `acme.clock` for the driver `acme`. `open` ignores a name that it does not know, and fails for a value that it cannot use. Since ABI 1.1. |
 typedef struct OpdockProperty {
   // A NUL-terminated name.
   const char *key;
@@ -140,8 +144,8 @@ typedef struct OpdockCall {
   const struct OpdockServices *services;
   // The host's own state.
   void *host;
-  // Names the work of an `upload`, `copy`, `run_kernel` or `launch_program`. It is above 0,
-  // and rises from call to call on a device.
+  // Names the work of an `upload`, `copy`, `run_kernel`, `launch_program`, `upload_pinned` or
+  // `download_pinned`. It is above 0, and rises from call to call on a device.
   uint64_t submission;
   // Set with `OPDOCK_STATUS_DEFERRED_FAILURE`. Left at 0, it fails all the work since the last
   // `synchronize` that succeeded.
@@ -323,6 +327,12 @@ typedef struct OpdockGroup {
   const union OpdockNumber *scalars;
 } OpdockGroup;
 
+// A handle from `record_event`.
+typedef void *OpdockEvent;
+
+// A handle from `allocate_pinned`. It may be the block's address.
+typedef void *OpdockPinned;
+
 // A driver. The slots from `list_devices` to `download` are required; any other may be null.
 //
 // **Growth.** The table grows at its end, and a code never changes its meaning. A host reads as
@@ -335,9 +345,10 @@ typedef struct OpdockGroup {
 // the work is done; one without has finished when it returns.
 //
 // **Threads.** No handle is tied to a thread. `allocate` and `free` may be called at any time,
-// from several threads at once and from within a service. The host calls a device's other slots
-// one at a time. Slots of different open devices, and those that take no device, may all run at
-// once, and one index may be open several times.
+// from several threads at once and from within a service. A slot marked "at any time" may also
+// run beside any other, itself included. The host calls a device's other slots one at a time.
+// Slots of different open devices, and those that take no device, may all run at once, and one
+// index may be open several times.
 typedef struct OpdockPlugin {
   // `sizeof(OpdockPlugin)`.
   size_t size;
@@ -358,7 +369,7 @@ typedef struct OpdockPlugin {
                        size_t option_count,
                        OpdockDevice *device,
                        struct OpdockCall *call);
-  // Waits for queued work and closes the device. Its buffers and programs are already gone.
+  // Waits for queued work and closes the device. All that was made on it is already gone.
   OpdockStatus (*close)(OpdockDevice device, struct OpdockCall *call);
   // Makes a buffer of at least one byte, with undefined content, aligned as any of the
   // device's kernels needs. A size that it cannot give is `OPDOCK_STATUS_OUT_OF_MEMORY`.
@@ -431,6 +442,66 @@ typedef struct OpdockPlugin {
                                 const struct OpdockValue *arguments,
                                 size_t argument_count,
                                 struct OpdockCall *call);
+  // Gives the bytes that are free on the device now, after what every process holds: at most
+  // its `memory`. It may decline. At any time. This slot and all below came with ABI 1.1.
+  OpdockStatus (*free_memory)(OpdockDevice device, uint64_t *bytes, struct OpdockCall *call);
+  // Makes an event, which is complete once all the work that is queued now has ended, in
+  // success or failure. It does not wait. Unless `timed` is 0, the event also notes when the
+  // device reached it; a driver that cannot may decline. It needs the four slots that follow.
+  OpdockStatus (*record_event)(OpdockDevice device,
+                               uint32_t timed,
+                               OpdockEvent *event,
+                               struct OpdockCall *call);
+  // Sets `complete` to 1 if the event is, and else to 0. It does not wait, but it starts work
+  // that the driver holds back, so that polling ends. At any time.
+  OpdockStatus (*query_event)(OpdockDevice device,
+                              OpdockEvent event,
+                              uint32_t *complete,
+                              struct OpdockCall *call);
+  // Waits until the event is complete. If work before it has failed and `synchronize` has yet
+  // to report that, it then gives `OPDOCK_STATUS_DEFERRED_FAILURE`, and `synchronize` still
+  // reports the failure. It may do so for later work too. At any time.
+  OpdockStatus (*wait_event)(OpdockDevice device, OpdockEvent event, struct OpdockCall *call);
+  // Gives the time between two timed events that are complete, idle time included. `start` is
+  // `end`, or was recorded before it. At any time.
+  OpdockStatus (*elapsed_time)(OpdockDevice device,
+                               OpdockEvent start,
+                               OpdockEvent end,
+                               uint64_t *nanoseconds,
+                               struct OpdockCall *call);
+  // Gives an event back, which need not be complete. At any time.
+  OpdockStatus (*release_event)(OpdockDevice device, OpdockEvent event, struct OpdockCall *call);
+  // Makes a block of at least one byte of the host's memory, which the device can copy to and
+  // from while the host goes on. Its content is undefined, and the host reads and writes it at
+  // `address`, a multiple of `OPDOCK_PINNED_ALIGNMENT`. A size that it cannot give is
+  // `OPDOCK_STATUS_OUT_OF_MEMORY`. At any time. It needs events, and the three slots that
+  // follow, none of which can decline.
+  OpdockStatus (*allocate_pinned)(OpdockDevice device,
+                                  size_t bytes,
+                                  OpdockPinned *pinned,
+                                  uint8_t **address,
+                                  struct OpdockCall *call);
+  // Gives back a block that no queued copy uses. At any time.
+  OpdockStatus (*free_pinned)(OpdockDevice device, OpdockPinned pinned, struct OpdockCall *call);
+  // Queues a copy of a non-empty byte range from a pinned block to a buffer, and does not wait.
+  // The copy reads the block at its place in the queue, so after any earlier download to it.
+  // The host does not write the range until a later event is complete.
+  OpdockStatus (*upload_pinned)(OpdockDevice device,
+                                OpdockBuffer target,
+                                uint64_t target_offset,
+                                OpdockPinned source,
+                                size_t source_offset,
+                                size_t bytes,
+                                struct OpdockCall *call);
+  // Queues a copy of a non-empty byte range from a buffer to a pinned block, and does not wait.
+  // The host does not touch the range until a later event is complete.
+  OpdockStatus (*download_pinned)(OpdockDevice device,
+                                  OpdockPinned target,
+                                  size_t target_offset,
+                                  OpdockBuffer source,
+                                  uint64_t source_offset,
+                                  size_t bytes,
+                                  struct OpdockCall *call);
 } OpdockPlugin;
 
 // The type of `opdock_plugin`. It may be called more than once, and returns a table that lives
@@ -525,6 +596,17 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // | `immediates` | bool | false | Any operand of a pointwise kernel but the first may be a number. |
 // | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 // | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
+// | `constraints` | integers | none | The extents that it takes, five integers for each constraint. Since ABI 1.1. |
+//
+// A **constraint** is `argument, dimension, multiple, least, greatest`: along that dimension, each
+// tensor of that argument has an extent that is a multiple of `multiple`, at least `least`, and at
+// most `greatest` unless that is 0. Arguments count from 0, and a negative dimension from the end.
+// A dimension that a tensor lacks has extent 1. So `{0, 2, 64, 1, 4096}` on `core::matmul` says
+// that K is one of 64, 128, ... 4096. The host refuses a device whose constraints no call can meet.
+//
+// The host pads or cuts the calls of a core kernel to fit, and gives any other call that does not
+// fit to the next route. A host of ABI 1.0 knows no constraints, so the kernel must check its
+// extents, and answer `OPDOCK_STATUS_DECLINED` outside them. The Rust SDK does that for it.
 #define OPDOCK_SUBJECT_KERNEL 2
 
 // The programs that a device runs. The host splits, expands or reroutes a program to fit.
@@ -570,11 +652,12 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // The call failed, and what it should have written is undefined.
 #define OPDOCK_STATUS_FAILED 3
 
-// Only from `synchronize`: the queued work that `failed_submission` names has failed.
+// From `synchronize`: the queued work that `failed_submission` names has failed. From
+// `wait_event`: `synchronize` has such a failure to report.
 #define OPDOCK_STATUS_DEFERRED_FAILURE 4
 
-// Every buffer's content is gone. `free`, `release_program` and `close` must still work, and
-// the device may be opened again.
+// Every buffer's content is gone, and no copy touches a pinned block any more. `close` and the
+// slots that give something back must still work, and the device may be opened again.
 #define OPDOCK_STATUS_DEVICE_LOST 5
 
 // Something failed.

@@ -36,9 +36,9 @@ impl Error {
         Self::new(abi::OPDOCK_STATUS_FAILED, cause)
     }
 
-    /// From [`Synchronize`](crate::Synchronize) only: the queued work with that
-    /// [`submission`](crate::Context::submission) failed. `None` fails all the work since the last
-    /// synchronization.
+    /// From [`Synchronize`](crate::Synchronize) or [`Events::wait`](crate::Events::wait) only: the
+    /// queued work with that [`submission`](crate::Context::submission) failed. `None` fails all
+    /// the work since the last synchronization.
     pub fn deferred(submission: Option<u64>, cause: impl Display) -> Self {
         let error = Self::new(abi::OPDOCK_STATUS_DEFERRED_FAILURE, cause);
         Self { submission: submission.unwrap_or(0), ..error }

@@ -5,7 +5,10 @@ use std::marker::PhantomData;
 
 use opdock_abi as abi;
 
-use crate::{DeviceCopy, Driver, Kernels, Operators, Programs, Synchronize, Timing, logger, slots};
+use crate::{
+    DeviceCopy, Driver, Events, FreeMemory, Kernels, Operators, PinnedMemory, Programs,
+    Synchronize, Timing, logger, slots,
+};
 
 /// A driver's table, valid for as long as the process lives. [`driver_table!`](crate::driver_table) makes one.
 #[derive(Clone, Copy)]
@@ -72,6 +75,16 @@ impl<D: Driver> Table<D> {
             release_program: None,
             list_operators: None,
             infer_outputs: None,
+            free_memory: None,
+            record_event: None,
+            query_event: None,
+            wait_event: None,
+            elapsed_time: None,
+            release_event: None,
+            allocate_pinned: None,
+            free_pinned: None,
+            upload_pinned: None,
+            download_pinned: None,
         };
         Self { raw, driver: PhantomData }
     }
@@ -126,6 +139,37 @@ impl<D: Driver> Table<D> {
     {
         self.raw.list_operators = Some(slots::list_operators::<D>);
         self.raw.infer_outputs = Some(slots::infer_outputs::<D>);
+        self
+    }
+
+    pub const fn FreeMemory(mut self) -> Self
+    where
+        D: FreeMemory,
+    {
+        self.raw.free_memory = Some(slots::free_memory::<D>);
+        self
+    }
+
+    pub const fn Events(mut self) -> Self
+    where
+        D: Events,
+    {
+        self.raw.record_event = Some(slots::record_event::<D>);
+        self.raw.query_event = Some(slots::query_event::<D>);
+        self.raw.wait_event = Some(slots::wait_event::<D>);
+        self.raw.elapsed_time = Some(slots::elapsed_time::<D>);
+        self.raw.release_event = Some(slots::release_event::<D>);
+        self
+    }
+
+    pub const fn PinnedMemory(mut self) -> Self
+    where
+        D: PinnedMemory,
+    {
+        self.raw.allocate_pinned = Some(slots::allocate_pinned::<D>);
+        self.raw.free_pinned = Some(slots::free_pinned);
+        self.raw.upload_pinned = Some(slots::upload_pinned::<D>);
+        self.raw.download_pinned = Some(slots::download_pinned::<D>);
         self
     }
 

@@ -1,11 +1,15 @@
 //! What a driver declares, and the options that it is opened with.
 
+use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use opdock_abi::OPDOCK_MAX_RANK;
 
 use crate::program::Opcode;
-use crate::{DType, Properties, Type};
+use crate::property::Field;
+use crate::{Constraint, DType, Error, Properties, Result, Type};
 
 /// Defines a struct whose fields are the keys of a property list, each with its default and, where
 /// one is named, a builder method that takes that argument.
@@ -40,14 +44,14 @@ macro_rules! declaration {
             #[doc(hidden)]
             pub fn to_properties(&self) -> Properties {
                 let mut properties = Properties::default();
-                $(properties.set(stringify!($field), &self.$field);)*
+                $(self.$field.write(stringify!($field), &mut properties);)*
                 properties
             }
 
             #[doc(hidden)]
             pub fn from_properties(properties: &Properties) -> Self {
                 let mut declared = Self::default();
-                $(properties.read(stringify!($field), &mut declared.$field);)*
+                $(declared.$field.read(stringify!($field), properties);)*
                 declared
             }
         }
@@ -63,6 +67,20 @@ declaration! {
         cache_folder: Option<PathBuf> = None, |path: impl Into<PathBuf>| Some(path.into());
         /// The host will ask for [`busy_time`](crate::Timing::busy_time).
         profiling: bool = false, | | true;
+        /// The vendor's own settings, as the application gave them. Each key is `DRIVER.NAME`.
+        vendor: BTreeMap<String, String> = BTreeMap::new();
+    }
+}
+
+impl Options {
+    /// The vendor's setting with that key, such as `acme.clock`, if the application gave it. The
+    /// error for a value that is no `T` names the key.
+    pub fn parse<T: FromStr<Err: Display>>(&self, key: &str) -> Result<Option<T>> {
+        let parse = |text: &String| {
+            let invalid = |cause| format!("the option {key} cannot be {text:?}: {cause}");
+            text.parse().map_err(|cause| Error::failed(invalid(cause)))
+        };
+        self.vendor.get(key).map(parse).transpose()
     }
 }
 
@@ -120,6 +138,8 @@ declaration! {
         variants: Vec<String> = Vec::new(), |names: &[&str]| owned(names);
         /// It is held to the suite's looser bounds.
         reduced_precision: bool = false, | | true;
+        /// The extents that it takes. It is never run on others.
+        constraints: Vec<Constraint> = Vec::new(), |all: &[Constraint]| all.to_vec();
     }
 }
 

@@ -24,8 +24,13 @@ impl<D: Driver> Kernel<D> {
         &self.info
     }
 
-    /// Runs it, for a driver that wraps another.
+    /// Runs it, for a driver that wraps another. A call outside its constraints is declined, since
+    /// a host of ABI 1.0 does not know them.
     pub fn run(&self, driver: &D, call: &KernelCall<'_, D::Buffer>) -> Result<()> {
+        self.info
+            .constraints
+            .iter()
+            .try_for_each(|constraint| constraint.check(&call.arguments))?;
         (self.run)(driver, call)
     }
 }

@@ -37,6 +37,7 @@
 //! [`abi`] is the specification: it says what each call, instruction and core kernel must do.
 
 mod codes;
+mod constraint;
 mod context;
 mod driver;
 mod error;
@@ -46,14 +47,19 @@ mod info;
 mod kernel;
 mod logger;
 mod operator;
+mod pinned;
 pub mod program;
 mod property;
 mod slots;
 mod types;
 mod value;
 
+pub use constraint::{Constraint, Extents};
 pub use context::Context;
-pub use driver::{DeviceCopy, Driver, Kernels, Operators, Programs, Synchronize, Timing};
+pub use driver::{
+    DeviceCopy, Driver, Events, FreeMemory, Kernels, Operators, PinnedMemory, Programs,
+    Synchronize, Timing,
+};
 pub use error::{Error, Result};
 pub use export::Table;
 pub use group::{Group, Groups, Operand};
@@ -61,6 +67,7 @@ pub use info::{DeviceInfo, KernelInfo, Options, OutputInfo, ProgramInfo};
 pub use kernel::{Kernel, KernelCall};
 pub use opdock_abi as abi;
 pub use operator::Operator;
+pub use pinned::{PinnedBlock, PinnedRange};
 #[doc(hidden)]
 pub use property::Properties;
 pub use types::{DType, Reduction, Type};

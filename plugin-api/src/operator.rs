@@ -1,5 +1,6 @@
 //! An operator that a plugin brings.
 
+use crate::property::Field;
 use crate::{List, OutputInfo, Properties, Result};
 
 /// Gives the tensors that a call returns, or says what is wrong with its arguments.
@@ -20,14 +21,14 @@ impl Operator {
 
     pub(crate) fn to_properties(&self) -> Properties {
         let mut properties = Properties::default();
-        properties.set("schema", &self.schema.to_owned());
+        self.schema.to_owned().write("schema", &mut properties);
         properties
     }
 
     #[doc(hidden)]
     pub fn schema_of(properties: &Properties) -> String {
         let mut schema = String::new();
-        properties.read("schema", &mut schema);
+        schema.read("schema", properties);
         schema
     }
 }

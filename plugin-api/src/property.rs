@@ -1,5 +1,6 @@
 //! Key-value lists in owned form. The host shares this; drivers use the types in `info`.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 
 use opdock_abi as abi;
@@ -14,6 +15,8 @@ pub(crate) enum Property {
     Text(String),
     Integers(Vec<i64>),
     Texts(Vec<String>),
+    /// Of a kind that no known key has.
+    Other,
 }
 
 /// A key-value list.
@@ -21,7 +24,7 @@ pub(crate) enum Property {
 pub struct Properties(Vec<(CString, Property)>);
 
 impl Properties {
-    /// Copies a list from the ABI, without the entries of kinds that no known key has.
+    /// Copies a list from the ABI.
     ///
     /// # Safety
     /// `properties` points to `count` entries, each as the ABI describes it.
@@ -29,13 +32,10 @@ impl Properties {
         // SAFETY: the caller's promise.
         let entries = unsafe { slice(properties, count) }.iter().filter(|raw| !raw.key.is_null());
         // SAFETY: the caller's promise, and the key is not null.
-        Self(
-            entries
-                .filter_map(|raw| unsafe {
-                    Some((CStr::from_ptr(raw.key).to_owned(), decode(&raw.value)?))
-                })
-                .collect(),
-        )
+        let entries = entries.map(|raw| unsafe {
+            (CStr::from_ptr(raw.key).to_owned(), decode(&raw.value).unwrap_or(Property::Other))
+        });
+        Self(entries.collect())
     }
 
     /// Lends the list in the ABI's form.
@@ -55,24 +55,52 @@ impl Properties {
                 Property::Text(text) => abi::OpdockValue::text(text),
                 Property::Integers(integers) => abi::OpdockValue::integers(integers),
                 Property::Texts(_) => abi::OpdockValue::list(list),
+                Property::Other => abi::OpdockValue::absent(),
             };
             abi::OpdockProperty { key: key.as_ptr(), value }
         });
         use_raw(&entries.collect::<Vec<_>>())
     }
 
-    pub(crate) fn set(&mut self, key: &str, value: &impl Encoded) {
-        if let (Ok(key), Some(property)) = (CString::new(key), value.encode()) {
-            self.0.push((key, property));
+    pub(crate) fn get(&self, key: &str) -> Option<&Property> {
+        let entry = self.0.iter().find(|(known, _)| known.as_bytes() == key.as_bytes());
+        entry.map(|(_, property)| property)
+    }
+}
+
+/// A field of a declaration.
+pub(crate) trait Field {
+    fn write(&self, key: &str, properties: &mut Properties);
+
+    /// Leaves the field as it is unless the list has that key, with a value of the right kind.
+    fn read(&mut self, key: &str, properties: &Properties);
+}
+
+impl<T: Encoded> Field for T {
+    fn write(&self, key: &str, properties: &mut Properties) {
+        if let (Ok(key), Some(property)) = (CString::new(key), self.encode()) {
+            properties.0.push((key, property));
         }
     }
 
-    /// Replaces `value` if the list has that key with a value of the right kind.
-    pub(crate) fn read<T: Encoded>(&self, key: &str, value: &mut T) {
-        let entry = self.0.iter().find(|(known, _)| known.as_bytes() == key.as_bytes());
-        if let Some(found) = entry.and_then(|(_, property)| T::decode(property)) {
-            *value = found;
+    fn read(&mut self, key: &str, properties: &Properties) {
+        if let Some(found) = properties.get(key).and_then(T::decode) {
+            *self = found;
         }
+    }
+}
+
+/// A vendor's options travel under their own keys, which alone have a dot.
+impl Field for BTreeMap<String, String> {
+    fn write(&self, _: &str, properties: &mut Properties) {
+        self.iter().for_each(|(key, value)| value.write(key, properties));
+    }
+
+    fn read(&mut self, _: &str, properties: &Properties) {
+        self.extend(properties.0.iter().filter_map(|(key, property)| {
+            let key = key.to_str().ok().filter(|key| key.contains('.'))?;
+            Some((key.to_owned(), String::decode(property)?))
+        }));
     }
 }
 

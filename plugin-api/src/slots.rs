@@ -2,21 +2,24 @@
 //!
 //! Each slot's safety contract is the ABI's: the host passes live pointers, and only handles that
 //! this driver made and that it has not given back. A device handle is a `Box<Opened<D>>`, a
-//! buffer a `Box<D::Buffer>` and a prepared program a `Box<Prepared<D>>`.
+//! buffer a `Box<D::Buffer>`, a prepared program a `Box<Prepared<D>>`, an event a `Box<D::Event>`
+//! and a pinned block a `Box<Arc<PinnedBlock>>`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use opdock_abi::{
-    self as abi, OpdockBuffer, OpdockCall, OpdockDevice, OpdockPrepared, OpdockStatus,
+    self as abi, OpdockBuffer, OpdockCall, OpdockDevice, OpdockEvent, OpdockPinned, OpdockPrepared,
+    OpdockStatus,
 };
 
 use crate::group::Counts;
 use crate::program::Program;
 use crate::value::slice;
 use crate::{
-    Context, DeviceCopy, Driver, Error, Groups, Kernel, KernelCall, Kernels, List, Operators,
-    Options, Programs, Properties, Result, Synchronize, Timing,
+    Context, DeviceCopy, Driver, Error, Events, FreeMemory, Groups, Kernel, KernelCall, Kernels,
+    List, Operators, Options, PinnedBlock, PinnedMemory, PinnedRange, Programs, Properties, Result,
+    Synchronize, Timing,
 };
 
 struct Opened<D: Driver> {
@@ -229,5 +232,83 @@ slots! {
             declare(call, abi::OPDOCK_SUBJECT_OUTPUT, &output.to_properties());
         }
         Ok(())
+    }
+
+    fn free_memory<D: FreeMemory>(device: OpdockDevice, bytes: *mut u64; call) {
+        *bytes = opened::<D>(device).driver.free_memory()? as u64;
+        Ok(())
+    }
+
+    fn record_event<D: Events>(device: OpdockDevice, timed: u32, event: *mut OpdockEvent; call) {
+        *event = Box::into_raw(Box::new(opened::<D>(device).driver.record(timed != 0)?)).cast();
+        Ok(())
+    }
+
+    fn query_event<D: Events>(device: OpdockDevice, event: OpdockEvent, complete: *mut u32; call) {
+        *complete = opened::<D>(device).driver.query(&*event.cast())?.into();
+        Ok(())
+    }
+
+    fn wait_event<D: Events>(device: OpdockDevice, event: OpdockEvent; call) {
+        opened::<D>(device).driver.wait(&*event.cast())
+    }
+
+    fn elapsed_time<D: Events>(
+        device: OpdockDevice, start: OpdockEvent, end: OpdockEvent, nanoseconds: *mut u64;
+        call
+    ) {
+        let elapsed = opened::<D>(device).driver.elapsed(&*start.cast(), &*end.cast())?;
+        *nanoseconds = elapsed.as_nanos().try_into()?;
+        Ok(())
+    }
+
+    fn release_event<D: Events>(_device: OpdockDevice, event: OpdockEvent; call) {
+        drop(Box::from_raw(event.cast::<D::Event>()));
+        Ok(())
+    }
+
+    fn allocate_pinned<D: PinnedMemory>(
+        device: OpdockDevice, bytes: usize, pinned: *mut OpdockPinned, address: *mut *mut u8;
+        call
+    ) {
+        let block = opened::<D>(device).driver.allocate_pinned(bytes)?;
+        *address = block.checked_address(bytes)?;
+        *pinned = Box::into_raw(Box::new(Arc::new(block))).cast();
+        Ok(())
+    }
+
+    fn upload_pinned<D: PinnedMemory>(
+        device: OpdockDevice, target: OpdockBuffer, target_offset: u64,
+        source: OpdockPinned, source_offset: usize, bytes: usize;
+        call
+    ) {
+        let target = (&*target.cast(), target_offset as usize);
+        let source = PinnedRange::new(&*source.cast(), source_offset, bytes)?;
+        opened::<D>(device).driver.upload_pinned(target, source, &Context::new(call))
+    }
+
+    fn download_pinned<D: PinnedMemory>(
+        device: OpdockDevice, target: OpdockPinned, target_offset: usize,
+        source: OpdockBuffer, source_offset: u64, bytes: usize;
+        call
+    ) {
+        let target = PinnedRange::new(&*target.cast(), target_offset, bytes)?;
+        let source = (&*source.cast(), source_offset as usize);
+        opened::<D>(device).driver.download_pinned(target, source, &Context::new(call))
+    }
+}
+
+/// The one slot that is the same for every driver.
+pub(crate) unsafe extern "C" fn free_pinned(
+    _device: OpdockDevice,
+    pinned: OpdockPinned,
+    call: *mut OpdockCall,
+) -> OpdockStatus {
+    // SAFETY: the host keeps the ABI's contract, as the module's docs state it.
+    unsafe {
+        answer(call, || {
+            drop(Box::from_raw(pinned.cast::<Arc<PinnedBlock>>()));
+            Ok(())
+        })
     }
 }

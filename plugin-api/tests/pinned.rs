@@ -42,12 +42,14 @@ macro_rules! codes {
 
 /// Only the two tables may grow, and only at their ends.
 const LAYOUTS: &[Pin] = layouts! {
-    OpdockPlugin (184 bytes) {
+    OpdockPlugin (264 bytes) {
         size: 0, abi_version: 8, name: 16, version: 24, rust_layout: 32,
         list_devices: 40, open: 48, close: 56, allocate: 64, free: 72, upload: 80, download: 88,
         synchronize: 96, copy: 104, busy_time: 112, list_kernels: 120, run_kernel: 128,
         describe_programs: 136, prepare_program: 144, launch_program: 152, release_program: 160,
-        list_operators: 168, infer_outputs: 176
+        list_operators: 168, infer_outputs: 176, free_memory: 184, record_event: 192,
+        query_event: 200, wait_event: 208, elapsed_time: 216, release_event: 224,
+        allocate_pinned: 232, free_pinned: 240, upload_pinned: 248, download_pinned: 256
     }
     OpdockServices (40 bytes) { size: 0, log: 8, declare: 16, scratch: 24, output: 32 }
     OpdockCall (552 bytes) {
@@ -72,7 +74,7 @@ const LAYOUTS: &[Pin] = layouts! {
 };
 
 const CODES: &[Pin] = codes! {
-    OPDOCK_MAX_RANK = 16, OPDOCK_MESSAGE_CAPACITY = 512,
+    OPDOCK_MAX_RANK = 16, OPDOCK_MESSAGE_CAPACITY = 512, OPDOCK_PINNED_ALIGNMENT = 64,
 
     OPDOCK_DTYPE_BOOL = 1, OPDOCK_DTYPE_U8 = 2, OPDOCK_DTYPE_I8 = 3, OPDOCK_DTYPE_I16 = 4,
     OPDOCK_DTYPE_I32 = 5, OPDOCK_DTYPE_I64 = 6, OPDOCK_DTYPE_F16 = 7, OPDOCK_DTYPE_BF16 = 8,

@@ -4,7 +4,9 @@ use std::ffi::CStr;
 
 use opdock_plugin::abi::{OpdockProperty, OpdockValue};
 use opdock_plugin::program::Opcode;
-use opdock_plugin::{DType, DeviceInfo, KernelInfo, Options, ProgramInfo, Properties, Type};
+use opdock_plugin::{
+    Constraint, DType, DeviceInfo, Extents, KernelInfo, Options, ProgramInfo, Properties, Type,
+};
 
 fn read(entries: &[OpdockProperty]) -> Properties {
     // SAFETY: every entry here points to literals or to locals of its test.
@@ -58,8 +60,10 @@ fn every_field_round_trips_under_its_key() {
             .in_place()
             .immediates()
             .variants(&["tiled", ""])
-            .reduced_precision(),
-        "name dtypes strided alignment max_rank in_place immediates variants reduced_precision"
+            .reduced_precision()
+            .constraints(&[Constraint::on(1, -1).multiple_of(8).at_least(16).at_most(99)]),
+        "name dtypes strided alignment max_rank in_place immediates variants reduced_precision \
+         constraints"
     );
     assert_round_trip!(
         ProgramInfo,
@@ -113,4 +117,54 @@ fn a_value_of_the_wrong_kind_leaves_the_default() {
         entry(c"variants", OpdockValue::list(&variants)),
     ]);
     assert_eq!(KernelInfo::from_properties(&properties), KernelInfo::default());
+}
+
+#[test]
+fn a_vendors_options_travel_under_their_own_keys() {
+    let mut options = Options::default();
+    options.vendor.extend([("acme.clock".into(), "900".into()), ("acme.fan".into(), "é".into())]);
+    assert_round_trip!(Options, options.clone(), "profiling acme.clock acme.fan");
+    assert_eq!(options.parse::<u32>("acme.clock").unwrap(), Some(900));
+    assert_eq!(options.parse::<u32>("acme.voltage").unwrap(), None);
+    let error = options.parse::<u32>("acme.fan").unwrap_err().to_string();
+    assert!(error.contains("acme.fan") && error.contains("invalid digit"), "{error}");
+}
+
+#[test]
+fn a_malformed_constraint_has_its_cause() {
+    let declared = |value| Constraint::declared_in(&read(&[entry(c"constraints", value)]));
+    let sound = declared(OpdockValue::integers(&[0, 2, 64, 0, 0])).unwrap();
+    assert_eq!(sound, [Constraint::on(0, 2).multiple_of(64).at_least(0)]);
+    let malformed: [(&[i64], &str); 9] = [
+        (&[0, 2, 64, 1], "4 integers"),
+        (&[-1, 2, 64, 1, 0], "negative argument"),
+        (&[0, 16, 64, 1, 0], "dimension"),
+        (&[0, i64::MIN, 64, 1, 0], "dimension"),
+        (&[0, 2, 0, 1, 0], "multiple"),
+        (&[0, 2, 1, -1, 0], "least"),
+        (&[0, 2, 64, 65, 127], "no extent"),
+        (&[0, 2, 1, 1, -1], "no extent"),
+        (&[0, 2, 2, i64::MAX, 0], "no extent"),
+    ];
+    for (integers, cause) in malformed {
+        let error = declared(OpdockValue::integers(integers)).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    let nested = [OpdockValue::integers(&[0, 2, 64, 1, 0])];
+    assert!(declared(OpdockValue::list(&nested)).unwrap_err().contains("not a list of integers"));
+    let nothing = KernelInfo::default().constraints(&[Constraint::on(0, 0).at_most(0)]);
+    assert!(Constraint::declared_in(&nothing.to_properties()).unwrap_err().contains("no extent"));
+}
+
+#[test]
+fn extents_round_and_intersect() {
+    let tiles = Constraint::on(0, -1).multiple_of(8).at_least(20).at_most(45);
+    let taken = (0..60).filter(|&extent| tiles.admits(&[3, extent]));
+    assert_eq!(Vec::from_iter(taken), [24, 32, 40]);
+    assert!(!tiles.admits(&[]) && Constraint::on(0, 5).at_most(1).admits(&[9]));
+    let tiles = tiles.extents;
+    assert_eq!([1, 25, 41].map(|extent| tiles.round_up(extent)), [Some(24), Some(32), None]);
+    assert_eq!((tiles.last(), Extents::ANY.last()), (Some(40), None));
+    let with = |multiple| tiles.intersection(&Constraint::on(0, 0).multiple_of(multiple).extents);
+    assert_eq!((with(12).and_then(|both| both.last()), with(7)), (Some(24), None));
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use opdock_base::{Error, Result};
 use opdock_plugin::abi::{self, OpdockCall, OpdockStatus};
-use opdock_plugin::{DeviceInfo, KernelInfo, Options, ProgramInfo};
+use opdock_plugin::{Constraint, DeviceInfo, KernelInfo, Options, ProgramInfo};
 
 use crate::buffer::Buffer;
 use crate::claims::Claims;
@@ -117,7 +117,14 @@ pub(crate) fn declarations(handle: &Handle) -> Result<(Vec<KernelInfo>, Option<P
     };
     let kernels = declared(handle.table.list_kernels, abi::OPDOCK_SUBJECT_KERNEL)?;
     let programs = declared(handle.table.describe_programs, abi::OPDOCK_SUBJECT_PROGRAMS)?;
-    let kernels = kernels.iter().map(KernelInfo::from_properties).collect();
+    let kernel = |properties| {
+        let kernel = KernelInfo::from_properties(properties);
+        let malformed = |cause| format!("kernel {:?}: {cause}", kernel.name);
+        Constraint::declared_in(properties)
+            .map_err(|cause| Error::no_device(&handle.name, malformed(cause)))?;
+        Ok(kernel)
+    };
+    let kernels = kernels.iter().map(kernel).collect::<Result<_>>()?;
     Ok((kernels, programs.first().map(ProgramInfo::from_properties)))
 }
 

@@ -125,10 +125,13 @@ fn check_slots(table: &OpdockPlugin) -> Result<(), String> {
     let kernels = slots!(list_kernels, run_kernel);
     let programs = slots!(describe_programs, prepare_program, launch_program, release_program);
     let operators = slots!(list_operators, infer_outputs);
-    let begun =
-        [kernels, programs, operators].into_iter().filter(|slots| slots.iter().any(|slot| slot.1));
+    let events = slots!(record_event, query_event, wait_event, elapsed_time, release_event);
+    let pinned = slots!(allocate_pinned, free_pinned, upload_pinned, download_pinned);
+    let has_any = |slots: &[(&str, bool)]| slots.iter().any(|slot| slot.1);
+    let begun = [kernels, programs, operators, pinned].into_iter().filter(|slots| has_any(slots));
+    let needed = begun.chain((has_any(events) || has_any(pinned)).then_some(events));
     let missing: Vec<&str> =
-        begun.chain([required]).flatten().filter(|slot| !slot.1).map(|slot| slot.0).collect();
+        needed.chain([required]).flatten().filter(|slot| !slot.1).map(|slot| slot.0).collect();
     if missing.is_empty() {
         Ok(())
     } else {

@@ -17,10 +17,11 @@ pub const OPDOCK_STATUS_DECLINED: OpdockStatus = 1;
 pub const OPDOCK_STATUS_OUT_OF_MEMORY: OpdockStatus = 2;
 /// The call failed, and what it should have written is undefined.
 pub const OPDOCK_STATUS_FAILED: OpdockStatus = 3;
-/// Only from `synchronize`: the queued work that `failed_submission` names has failed.
+/// From `synchronize`: the queued work that `failed_submission` names has failed. From
+/// `wait_event`: `synchronize` has such a failure to report.
 pub const OPDOCK_STATUS_DEFERRED_FAILURE: OpdockStatus = 4;
-/// Every buffer's content is gone. `free`, `release_program` and `close` must still work, and
-/// the device may be opened again.
+/// Every buffer's content is gone, and no copy touches a pinned block any more. `close` and the
+/// slots that give something back must still work, and the device may be opened again.
 pub const OPDOCK_STATUS_DEVICE_LOST: OpdockStatus = 5;
 
 /// The size of `OpdockCall.message`.
@@ -36,8 +37,8 @@ pub struct OpdockCall {
     pub services: *const OpdockServices,
     /// The host's own state.
     pub host: *mut c_void,
-    /// Names the work of an `upload`, `copy`, `run_kernel` or `launch_program`. It is above 0,
-    /// and rises from call to call on a device.
+    /// Names the work of an `upload`, `copy`, `run_kernel`, `launch_program`, `upload_pinned` or
+    /// `download_pinned`. It is above 0, and rises from call to call on a device.
     pub submission: u64,
     /// Set with `OPDOCK_STATUS_DEFERRED_FAILURE`. Left at 0, it fails all the work since the last
     /// `synchronize` that succeeded.

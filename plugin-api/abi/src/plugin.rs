@@ -32,6 +32,15 @@ pub type OpdockDevice = *mut c_void;
 /// A handle from `prepare_program`.
 pub type OpdockPrepared = *mut c_void;
 
+/// A handle from `record_event`.
+pub type OpdockEvent = *mut c_void;
+
+/// A handle from `allocate_pinned`. It may be the block's address.
+pub type OpdockPinned = *mut c_void;
+
+/// The address of a pinned block is a multiple of this many bytes.
+pub const OPDOCK_PINNED_ALIGNMENT: usize = 64;
+
 /// A driver. The slots from `list_devices` to `download` are required; any other may be null.
 ///
 /// **Growth.** The table grows at its end, and a code never changes its meaning. A host reads as
@@ -44,9 +53,10 @@ pub type OpdockPrepared = *mut c_void;
 /// the work is done; one without has finished when it returns.
 ///
 /// **Threads.** No handle is tied to a thread. `allocate` and `free` may be called at any time,
-/// from several threads at once and from within a service. The host calls a device's other slots
-/// one at a time. Slots of different open devices, and those that take no device, may all run at
-/// once, and one index may be open several times.
+/// from several threads at once and from within a service. A slot marked "at any time" may also
+/// run beside any other, itself included. The host calls a device's other slots one at a time.
+/// Slots of different open devices, and those that take no device, may all run at once, and one
+/// index may be open several times.
 #[repr(C)]
 #[derive(Clone, Copy, StableAbi)]
 #[sabi(kind(Prefix(prefix_ref = OpdockPluginRef, prefix_fields = OpdockPluginPrefix)))]
@@ -75,7 +85,7 @@ pub struct OpdockPlugin {
             call: *mut OpdockCall,
         ) -> OpdockStatus,
     >,
-    /// Waits for queued work and closes the device. Its buffers and programs are already gone.
+    /// Waits for queued work and closes the device. All that was made on it is already gone.
     pub close:
         Option<unsafe extern "C" fn(device: OpdockDevice, call: *mut OpdockCall) -> OpdockStatus>,
     /// Makes a buffer of at least one byte, with undefined content, aligned as any of the
@@ -202,6 +212,117 @@ pub struct OpdockPlugin {
             index: usize,
             arguments: *const OpdockValue,
             argument_count: usize,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+
+    /// Gives the bytes that are free on the device now, after what every process holds: at most
+    /// its `memory`. It may decline. At any time. This slot and all below came with ABI 1.1.
+    pub free_memory: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            bytes: *mut u64,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+
+    /// Makes an event, which is complete once all the work that is queued now has ended, in
+    /// success or failure. It does not wait. Unless `timed` is 0, the event also notes when the
+    /// device reached it; a driver that cannot may decline. It needs the four slots that follow.
+    pub record_event: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            timed: u32,
+            event: *mut OpdockEvent,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Sets `complete` to 1 if the event is, and else to 0. It does not wait, but it starts work
+    /// that the driver holds back, so that polling ends. At any time.
+    pub query_event: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            event: OpdockEvent,
+            complete: *mut u32,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Waits until the event is complete. If work before it has failed and `synchronize` has yet
+    /// to report that, it then gives `OPDOCK_STATUS_DEFERRED_FAILURE`, and `synchronize` still
+    /// reports the failure. It may do so for later work too. At any time.
+    pub wait_event: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            event: OpdockEvent,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Gives the time between two timed events that are complete, idle time included. `start` is
+    /// `end`, or was recorded before it. At any time.
+    pub elapsed_time: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            start: OpdockEvent,
+            end: OpdockEvent,
+            nanoseconds: *mut u64,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Gives an event back, which need not be complete. At any time.
+    pub release_event: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            event: OpdockEvent,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+
+    /// Makes a block of at least one byte of the host's memory, which the device can copy to and
+    /// from while the host goes on. Its content is undefined, and the host reads and writes it at
+    /// `address`, a multiple of `OPDOCK_PINNED_ALIGNMENT`. A size that it cannot give is
+    /// `OPDOCK_STATUS_OUT_OF_MEMORY`. At any time. It needs events, and the three slots that
+    /// follow, none of which can decline.
+    pub allocate_pinned: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            bytes: usize,
+            pinned: *mut OpdockPinned,
+            address: *mut *mut u8,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Gives back a block that no queued copy uses. At any time.
+    pub free_pinned: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            pinned: OpdockPinned,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Queues a copy of a non-empty byte range from a pinned block to a buffer, and does not wait.
+    /// The copy reads the block at its place in the queue, so after any earlier download to it.
+    /// The host does not write the range until a later event is complete.
+    pub upload_pinned: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            target: OpdockBuffer,
+            target_offset: u64,
+            source: OpdockPinned,
+            source_offset: usize,
+            bytes: usize,
+            call: *mut OpdockCall,
+        ) -> OpdockStatus,
+    >,
+    /// Queues a copy of a non-empty byte range from a buffer to a pinned block, and does not wait.
+    /// The host does not touch the range until a later event is complete.
+    pub download_pinned: Option<
+        unsafe extern "C" fn(
+            device: OpdockDevice,
+            target: OpdockPinned,
+            target_offset: usize,
+            source: OpdockBuffer,
+            source_offset: u64,
+            bytes: usize,
             call: *mut OpdockCall,
         ) -> OpdockStatus,
     >,

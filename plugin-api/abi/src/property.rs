@@ -15,6 +15,7 @@ use crate::OpdockValue;
 /// | `threads` | integer | The most host threads to compute on. |
 /// | `cache_folder` | text | Where compiled kernels may be kept. |
 /// | `profiling` | bool | The host will call `busy_time`. |
+/// | `DRIVER.NAME` | text | A setting of the vendor's own, as the application gave it: `acme.clock` for the driver `acme`. `open` ignores a name that it does not know, and fails for a value that it cannot use. Since ABI 1.1. |
 #[repr(C)]
 #[derive(Clone, Copy, StableAbi)]
 pub struct OpdockProperty {
@@ -55,6 +56,17 @@ pub const OPDOCK_SUBJECT_DEVICE: OpdockSubject = 1;
 /// | `immediates` | bool | false | Any operand of a pointwise kernel but the first may be a number. |
 /// | `variants` | list of texts | one | Interchangeable implementations, the default first. |
 /// | `reduced_precision` | bool | false | It is held to the suite's looser bounds. |
+/// | `constraints` | integers | none | The extents that it takes, five integers for each constraint. Since ABI 1.1. |
+///
+/// A **constraint** is `argument, dimension, multiple, least, greatest`: along that dimension, each
+/// tensor of that argument has an extent that is a multiple of `multiple`, at least `least`, and at
+/// most `greatest` unless that is 0. Arguments count from 0, and a negative dimension from the end.
+/// A dimension that a tensor lacks has extent 1. So `{0, 2, 64, 1, 4096}` on `core::matmul` says
+/// that K is one of 64, 128, ... 4096. The host refuses a device whose constraints no call can meet.
+///
+/// The host pads or cuts the calls of a core kernel to fit, and gives any other call that does not
+/// fit to the next route. A host of ABI 1.0 knows no constraints, so the kernel must check its
+/// extents, and answer `OPDOCK_STATUS_DECLINED` outside them. The Rust SDK does that for it.
 pub const OPDOCK_SUBJECT_KERNEL: OpdockSubject = 2;
 
 /// The programs that a device runs. The host splits, expands or reroutes a program to fit.
