@@ -29,6 +29,7 @@ use opdock_plugin::{
 };
 
 use memory::Memory;
+use program::Prepared;
 
 export_driver!("core", Core: Kernels + Programs);
 
@@ -78,21 +79,19 @@ impl Kernels for Core {
 }
 
 impl Programs for Core {
-    /// A device with a compiler keeps the compiled code here.
-    type Prepared = Program;
+    type Prepared = Prepared;
 
     fn programs(&self) -> ProgramInfo {
-        ProgramInfo::new(Opcode::ALL).reductions().never_contracts()
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts().max_row(program::MAX_ROW)
     }
 
-    fn prepare(&self, program: &Program) -> Result<Program> {
-        program::check(program)?;
-        Ok(program.clone())
+    fn prepare(&self, program: &Program) -> Result<Prepared> {
+        program::prepare(program)
     }
 
     fn launch(
         &self,
-        program: &Program,
+        program: &Prepared,
         groups: Groups<'_, Memory>,
         _context: &Context<'_, Memory>,
     ) -> Result<()> {

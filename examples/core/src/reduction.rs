@@ -33,6 +33,20 @@ impl<T: Number> Reducer<T> {
     }
 }
 
+/// Reduces each run of `length` lanes to one of `totals`.
+pub(crate) fn reduce_rows<T: Number>(
+    reduction: Reduction,
+    lanes: &[Lane],
+    length: usize,
+    totals: &mut [Lane],
+) -> Result<()> {
+    let reducer = Reducer::<T>::new(reduction)?;
+    for (total, row) in totals.iter_mut().zip(lanes.chunks(length)) {
+        *total = reducer.tree(row).to_lane();
+    }
+    Ok(())
+}
+
 /// Reduces a stream of lanes, which arrives in chunks, to one total for each `length` of them.
 pub(crate) struct Totals {
     reduction: Reduction,

@@ -28,7 +28,7 @@ const COPYING: Table = driver_table!("stand-in", Idle: Kernels + Programs + Devi
 /// A device that runs every program, and holds no data.
 pub fn meta() -> Result<(Device, Stream)> {
     let info = DeviceInfo::new("shapes without data").max_allocation(LARGEST_META_BYTES);
-    let programs = ProgramInfo::new(Opcode::ALL).reductions();
+    let programs = ProgramInfo::new(Opcode::ALL).reductions().max_row(usize::MAX);
     let claims = Claims::new(&info, Vec::new(), Some(programs));
     let claims = claims.map_err(|reason| Error::no_device(META, reason))?;
     open(&SHAPES, META, 0, info, Arc::new(claims))

@@ -47,6 +47,11 @@ pub fn operation(
     }
 }
 
+/// The value of a reduce instruction, whose terms were combined in f64 or i64.
+pub fn total(ty: Type, combined: Word) -> Word {
+    if ty.is_float() { overflowed(ty, combined) } else { wrapped(ty, combined.into()) }
+}
+
 fn overflowed(ty: Type, value: Word) -> Word {
     let declared = rounded(ty, value);
     if real(declared).is_infinite() { declared } else { value }

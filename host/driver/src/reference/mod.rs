@@ -7,6 +7,7 @@
 mod buffer;
 mod instruction;
 mod kernels;
+mod passes;
 mod program;
 #[cfg(test)]
 mod tests;
@@ -20,12 +21,13 @@ use opdock_plugin::{
 };
 
 use buffer::Buffer;
+pub use passes::{Pass, Passes};
 pub use program::prologue;
 
 /// The arithmetic of single values, on which the conformance suite builds its error analysis.
 pub mod arithmetic {
     pub use super::buffer::{decode, encode};
-    pub use super::instruction::{literal, on_floats, operation};
+    pub use super::instruction::{literal, on_floats, operation, total};
     pub use super::word::{combine, identity, sort_order};
 }
 
@@ -69,22 +71,22 @@ impl Kernels for Reference {
 }
 
 impl Programs for Reference {
-    type Prepared = Program;
+    type Prepared = Passes;
 
     fn programs(&self) -> ProgramInfo {
-        ProgramInfo::new(Opcode::ALL).reductions()
+        ProgramInfo::new(Opcode::ALL).reductions().max_row(usize::MAX)
     }
 
-    fn prepare(&self, program: &Program) -> Result<Program> {
-        Ok(program.clone())
+    fn prepare(&self, program: &Program) -> Result<Passes> {
+        Ok(Passes::new(program))
     }
 
     fn launch(
         &self,
-        program: &Program,
+        passes: &Passes,
         groups: Groups<'_, Buffer>,
         _context: &Context<'_, Buffer>,
     ) -> Result<()> {
-        groups.iter().try_for_each(|group| program::run(program, &group))
+        groups.iter().try_for_each(|group| program::run(passes, &group))
     }
 }
