@@ -132,7 +132,8 @@ impl Programs for Cpu {
 
     fn programs(&self) -> ProgramInfo {
         let variants: Vec<_> = self.levels.iter().map(|level| level.name()).collect();
-        ProgramInfo::new(Opcode::ALL).reductions().never_contracts().variants(&variants)
+        let info = ProgramInfo::new(Opcode::ALL).reductions().max_row(program::MAX_ROW);
+        info.never_contracts().variants(&variants)
     }
 
     fn prepare(&self, program: &Program) -> Result<Prepared> {

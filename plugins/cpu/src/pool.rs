@@ -1,19 +1,19 @@
 //! Parallel regions in which the calling thread takes part.
 //!
-//! Rayon's own `install` and `scope` will not do: the caller may be a worker of the application's
-//! pool, and would run that pool's jobs while it waits, with the device's lock held. So helpers are
-//! only spawned, every thread claims tasks from shared counters, and the caller waits just for
-//! tasks that a helper has begun. A helper that wakes late delays nobody.
+//! Every thread claims tasks from shared counters, and the caller waits just for tasks that a helper
+//! has begun, so a helper that wakes late delays nobody. Rayon will not do: a caller that is a worker
+//! of the application's pool would run that pool's jobs while it waits, with the device's lock held,
+//! and rayon's idle workers fall asleep between two calls of a model.
 
 use std::any::Any;
 use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
 use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
 
 use opdock_plugin::Result;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 /// A rough guess of how long something takes on one core.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -22,10 +22,10 @@ pub(crate) struct Work {
 }
 
 impl Work {
-    /// Less than this is done before a sleeping helper could join in.
-    const PARALLEL: Self = Self { picoseconds: 40_000_000 };
+    /// Less than this gains too little from a helper to pay for calling one.
+    const PARALLEL: Self = Self { picoseconds: 16_000_000 };
     /// Claiming a task and finding its data should be nothing beside running it.
-    const TASK: Self = Self { picoseconds: 10_000_000 };
+    const TASK: Self = Self { picoseconds: 8_000_000 };
 
     #[inline]
     pub(crate) fn picoseconds(items: usize, each: usize) -> Self {
@@ -40,13 +40,16 @@ impl Work {
 
 /// Enough to even out threads that start late or are held up.
 const TASKS_PER_THREAD: usize = 64;
-/// How often the caller looks for the last tasks to end before it sleeps.
-const SPINS: usize = 4000;
+/// How long a waiting thread keeps its core to itself.
+const SPINNING: Duration = Duration::from_micros(100);
+/// How long it stays awake in all. Waking takes longer than many a call, and this outlasts the
+/// application's own work between two calls of a model.
+const WAKEFUL: Duration = Duration::from_millis(1);
 
 pub(crate) struct Pool {
     /// The caller included.
     threads: usize,
-    helpers: Option<ThreadPool>,
+    crew: Arc<Crew>,
 }
 
 impl Pool {
@@ -55,10 +58,19 @@ impl Pool {
             Some(threads) => threads.max(1),
             None => thread::available_parallelism()?.get(),
         };
-        let builder = ThreadPoolBuilder::new().thread_name(|index| format!("opdock-cpu-{index}"));
-        let helpers =
-            (threads > 1).then(|| builder.num_threads(threads - 1).build()).transpose()?;
-        Ok(Self { threads, helpers })
+        let pool = Self { threads, crew: Arc::default() };
+        for index in 1..threads {
+            let (crew, name) = (Arc::clone(&pool.crew), format!("opdock-cpu-{index}"));
+            let helper = thread::Builder::new().name(name).spawn(move || crew.serve(index))?;
+            pool.crew.change(|state| state.helpers.push(helper.thread().clone()));
+        }
+        Ok(pool)
+    }
+
+    /// How many threads compute, the caller included.
+    #[inline]
+    pub(crate) fn threads(&self) -> usize {
+        self.threads
     }
 
     /// How many tasks to cut that much work into. It depends on nothing else but the number of
@@ -96,10 +108,10 @@ impl Pool {
 
     /// Runs `task` for each of `0..tasks`. A panic in one resumes here, once all have ended.
     pub(crate) fn run(&self, tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-        let Some(helpers) = self.helpers.as_ref().filter(|_| tasks > 1) else {
-            return (0..tasks).for_each(task);
-        };
         let threads = self.threads.min(tasks);
+        if threads <= 1 {
+            return (0..tasks).for_each(task);
+        }
         let queue = |thread| {
             let Range { start, end } = share(tasks, threads, thread);
             Queue { next: start.into(), end }
@@ -112,18 +124,79 @@ impl Pool {
             panic: Mutex::new(None),
             caller: thread::current(),
         });
-        for thread in 1..threads {
-            let region = Arc::clone(&region);
-            helpers.spawn(move || {
-                if region.take_part(thread) {
-                    region.caller.unpark();
-                }
-            });
-        }
+        self.crew.change(|state| {
+            state.region = Some(Arc::clone(&region));
+            self.crew.regions.fetch_add(1, Ordering::Release);
+        });
+        self.crew.join(0);
         region.take_part(0);
-        region.wait();
+        wait_until(|| region.unfinished.load(Ordering::Acquire) == 0);
         if let Some(payload) = region.panic.lock().ok().and_then(|mut panic| panic.take()) {
             panic::resume_unwind(payload);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.crew.is_dismissed.store(true, Ordering::Release);
+        self.crew.change(|state| state.helpers.iter().for_each(Thread::unpark));
+    }
+}
+
+/// What a pool shares with its helpers.
+#[derive(Default)]
+struct Crew {
+    state: RwLock<State>,
+    /// How many regions have begun. Idle helpers watch it.
+    regions: AtomicUsize,
+    is_dismissed: AtomicBool,
+}
+
+#[derive(Default)]
+struct State {
+    /// Threads 1 and up; the caller is thread 0.
+    helpers: Vec<Thread>,
+    /// The latest, which may have ended.
+    region: Option<Arc<Region>>,
+}
+
+impl Crew {
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut self.state.write().unwrap_or_else(PoisonError::into_inner));
+    }
+
+    /// The life of a helper.
+    fn serve(&self, thread: usize) {
+        let is_dismissed = || self.is_dismissed.load(Ordering::Acquire);
+        while !is_dismissed() {
+            let seen = self.regions.load(Ordering::Acquire);
+            if let Some(region) = self.join(thread).filter(|region| region.take_part(thread)) {
+                region.caller.unpark();
+            }
+            wait_until(|| self.regions.load(Ordering::Acquire) != seen || is_dismissed());
+        }
+    }
+
+    /// The latest region, if it has a queue for that thread. Each thread that joins wakes two more,
+    /// so the caller's cost does not grow with their number.
+    fn join(&self, thread: usize) -> Option<Arc<Region>> {
+        let state = self.state.read().unwrap_or_else(PoisonError::into_inner);
+        let region = state.region.as_ref().filter(|region| thread < region.queues.len())?;
+        let wanted = &state.helpers[..region.queues.len() - 1];
+        wanted.iter().skip(2 * thread).take(2).for_each(Thread::unpark);
+        Some(Arc::clone(region))
+    }
+}
+
+/// Spins, then yields, and at last sleeps. Whoever makes the condition true must unpark the thread.
+fn wait_until(condition: impl Fn() -> bool) {
+    let mut start = None;
+    while !condition() {
+        match start.get_or_insert_with(Instant::now).elapsed() {
+            waited if waited < SPINNING => std::hint::spin_loop(),
+            waited if waited < WAKEFUL => thread::yield_now(),
+            _ => thread::park(),
         }
     }
 }
@@ -175,19 +248,13 @@ impl Region {
         }
         finished > 0 && self.unfinished.fetch_sub(finished, Ordering::Release) == finished
     }
-
-    fn wait(&self) {
-        let mut spins = 0..SPINS;
-        while self.unfinished.load(Ordering::Acquire) > 0 {
-            if spins.next().is_some() { std::hint::spin_loop() } else { thread::park() }
-        }
-    }
 }
 
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
 
+    use rayon::ThreadPoolBuilder;
     use rayon::prelude::*;
 
     use super::*;
@@ -198,6 +265,16 @@ mod tests {
             let (pool, runs) = (Pool::new(Some(threads)).unwrap(), AtomicUsize::new(0));
             let results = pool.map(tasks, |index| (runs.fetch_add(1, Ordering::Relaxed), index).1);
             assert_eq!((results, runs.into_inner()), ((0..tasks).collect(), tasks));
+        }
+    }
+
+    #[test]
+    fn every_helper_joins_whether_it_spins_or_sleeps() {
+        let (pool, all_began) = (Pool::new(Some(6)).unwrap(), Barrier::new(6));
+        for pause in [Duration::ZERO, Duration::ZERO, 20 * WAKEFUL] {
+            thread::sleep(pause);
+            let leaders = pool.map(6, |_| all_began.wait().is_leader());
+            assert_eq!(leaders.into_iter().filter(|&is_leader| is_leader).count(), 1);
         }
     }
 

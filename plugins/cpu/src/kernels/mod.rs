@@ -12,7 +12,6 @@ mod nonzero;
 mod radix;
 mod scan;
 mod scatter;
-mod softmax;
 mod sort;
 mod topk;
 
@@ -40,7 +39,5 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
         kernel(KernelInfo::new("convolution", &[DType::F32]), convolution::run),
         kernel(KernelInfo::new("topk", WIDE), topk::run),
         kernel(KernelInfo::new("nonzero", DType::ALL), nonzero::run),
-        kernel(KernelInfo::new("_softmax", &[DType::F32]), softmax::run::<false>),
-        kernel(KernelInfo::new("_log_softmax", &[DType::F32]), softmax::run::<true>),
     ]
 }

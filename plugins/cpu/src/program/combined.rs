@@ -4,9 +4,10 @@
 //! program, and a value must not.
 
 use opdock_plugin::program::{Opcode, Program};
+use opdock_plugin::{Reduction, Type};
 
 use super::routine::{Costed, cheap, dear, routine};
-use crate::math::{erf_exponent, erf_from_exponent};
+use crate::math::{erf_exponent, erf_from_exponent, exp, exp_of_negative};
 use crate::simd::Level;
 
 /// A tree of instructions. Its leaves, from left to right, are its routine's sources.
@@ -41,6 +42,7 @@ pub(super) fn all<L: Level>() -> Vec<Combination> {
         (Mul (Add (Mul (Erf (Mul _ _)) _) _) _)
             => dear |a, b| erf_exponent::<L>(a * b)
             => dear |a, b, c, d| (erf_from_exponent::<L>(a) * b + c) * d,
+        (Exp (Sub _ _)) => dear |a, b| exp::<L>(a - b),
         (Erf _) => dear |a| erf_exponent::<L>(a) => dear |a| erf_from_exponent::<L>(a),
         (Add (Mul _ _) (Mul (Mul _ _) _)) => cheap |a, b, c, d, e| a * b + c * d * e,
         (Add (Mul (Sqrt _) _) _) => dear |a, b, c| a.sqrt() * b + c,
@@ -59,15 +61,24 @@ pub(super) fn all<L: Level>() -> Vec<Combination> {
     }
 }
 
+/// The routine and sources of `root`, if it is softmax's `exp(x - max(x))`, which cannot overflow.
+pub(super) fn shifted_exp<L: Level>(program: &Program, root: u32) -> Option<(Costed, Vec<u32>)> {
+    let leaves = leaves(&pattern!((Exp (Sub _ _))), program, root, &|_| true)?;
+    let shift = &program.instructions()[leaves[1] as usize];
+    let is_greatest = shift.reduction() == Some(Reduction::Max) && shift.operands() == [leaves[0]];
+    let costed = dear(routine!(L, |a: f32, b: f32| exp_of_negative::<L>(a - b)));
+    (is_greatest && shift.ty == Type::F32).then_some((costed, leaves))
+}
+
 /// The stages for the f32 instruction `root` together with some of its operands, and the values
 /// that they read. They take in only instructions that are `absorbable`.
 pub(super) fn find<'a>(
     combinations: &'a [Combination],
     program: &Program,
     root: u32,
-    absorbable: &[bool],
+    absorbable: impl Fn(u32) -> bool,
 ) -> Option<(&'a [Stage], Vec<u32>)> {
-    let allowed = |value| value == root || absorbable[value as usize];
+    let allowed = |value| value == root || absorbable(value);
     (combinations.iter()).find_map(|(pattern, stages)| {
         Some((&stages[..], leaves(pattern, program, root, &allowed)?))
     })

@@ -1,7 +1,7 @@
 //! Turns a program's instructions into a graph of routines.
 
-use opdock_plugin::program::{InputKind, Instruction, Opcode, Program};
-use opdock_plugin::{DType, Error, Result, Type};
+use opdock_plugin::program::{InputKind, Instruction, Opcode, Program, Rate};
+use opdock_plugin::{DType, Error, Reduction, Result, Type};
 
 use super::combined::Stage;
 use super::reducer::Reducer;
@@ -14,8 +14,19 @@ use crate::simd::Level;
 pub(super) struct Node {
     pub(super) origin: Origin,
     pub(super) size: usize,
-    /// It is the same for every element of a group.
-    pub(super) uniform: bool,
+    pub(super) rate: Rate,
+    /// The passes over its row that must have ended before it is known.
+    pub(super) passes: usize,
+}
+
+impl Node {
+    pub(super) fn sources(&self) -> &[usize] {
+        match &self.origin {
+            Origin::Computed(_, sources) => sources,
+            Origin::Reduced(_, factors) => factors,
+            _ => &[],
+        }
+    }
 }
 
 pub(super) enum Origin {
@@ -25,6 +36,8 @@ pub(super) enum Origin {
     Input(usize),
     /// A routine on earlier nodes.
     Computed(Costed, Vec<usize>),
+    /// A reduction over each row, with the factors of its terms.
+    Reduced(Reducer, [usize; 2]),
 }
 
 /// A value that comes with each group.
@@ -38,71 +51,106 @@ pub(super) struct Graph {
     /// The first nodes are the program's inputs. Some may be of no use to any output.
     pub(super) nodes: Vec<Node>,
     pub(super) inputs: Vec<Transfer>,
-    /// Each with the node that it reduces, or else a computed node of its own that it stores.
+    /// Each with a node of its own that it stores, which is computed or reduced.
     pub(super) outputs: Vec<(Transfer, usize)>,
-    /// One for each output, or none.
-    pub(super) reducers: Vec<Reducer>,
+    pub(super) has_rows: bool,
+    /// How many passes the elements take: at least one.
+    pub(super) passes: usize,
+    /// The loops that move lanes of a given size.
+    pub(super) transfer: fn(usize) -> Transfer,
 }
 
-pub(super) fn lower<L: Level>(level: L, program: &Program) -> Result<Graph> {
-    let (mut graph, mut values) = (Graph::of_inputs(level, program), Vec::new());
-    let (absorbable, combinations) = (absorbable(program), combined::all::<L>());
+pub(super) fn lower<L: Level>(_: L, program: &Program) -> Result<Graph> {
+    let (mut graph, mut values) = (Graph::of_inputs::<L>(program), Vec::new());
+    let (uses, dependences) = (uses(program), program.dependences());
+    let combinations = combined::all::<L>();
+    // An instruction may take in an operand that nothing else uses, and that changes as often.
+    let absorbable =
+        |value: u32, rate| uses[value as usize] == 1 && dependences[value as usize].rate == rate;
+    let reduced = |graph: &mut Graph, values: &[usize], value: u32, reduction| {
+        let instruction = &program.instructions()[value as usize];
+        let is_dot = (reduction, instruction.opcode, instruction.ty)
+            == (Reduction::Sum, Opcode::Mul, Type::F32);
+        let (reducer, factors) = match *instruction.operands() {
+            [a, b] if is_dot && absorbable(value, Rate::Element) => (Reducer::dot::<L>(), [a, b]),
+            _ => (Reducer::new::<L>(instruction.ty, reduction)?, [value; 2]),
+        };
+        let factors = factors.map(|factor| values[factor as usize]);
+        Ok::<_, Error>(graph.push(Origin::Reduced(reducer, factors), instruction.ty.size()))
+    };
     for (index, instruction) in (0..).zip(program.instructions()) {
         let combinations = if instruction.ty == Type::F32 { &combinations[..] } else { &[] };
-        let node = match combined::find(combinations, program, index, &absorbable) {
-            Some((stages, leaves)) => {
-                graph.combined(stages, leaves.iter().map(|&leaf| values[leaf as usize]))
-            }
-            None => graph.instruction::<L>(program, instruction, &values),
+        let rate = dependences[index as usize].rate;
+        let node = if let Some(reduction) = instruction.reduction() {
+            Some(reduced(&mut graph, &values, instruction.operands()[0], reduction)?)
+        } else if let Some((costed, leaves)) = combined::shifted_exp::<L>(program, index) {
+            graph.combined(&[(costed, 2)], leaves.iter().map(|&leaf| values[leaf as usize]))
+        } else if let Some((stages, leaves)) =
+            combined::find(combinations, program, index, |value| absorbable(value, rate))
+        {
+            graph.combined(stages, leaves.iter().map(|&leaf| values[leaf as usize]))
+        } else {
+            graph.instruction::<L>(program, instruction, &values)
         };
         let Instruction { opcode, ty, .. } = instruction;
         values.push(node.ok_or_else(|| Error::declined(format_args!("no {opcode} for {ty}")))?);
     }
+    let results =
+        program.outputs().iter().map(|output| &graph.nodes[values[output.value as usize]]);
+    let passes = results.map(|node| node.passes + usize::from(node.rate == Rate::Element));
+    graph.passes = passes.fold(1, usize::max);
     for output in program.outputs() {
-        let (mut node, dtype) = (values[output.value as usize], output.dtype);
-        if let Some(reduction) = output.reduction {
-            graph.reducers.push(Reducer::new::<L>(program, output, reduction)?);
-        } else {
-            let value = &program.instructions()[output.value as usize];
-            node = graph.stored::<L>(program, value, node, dtype);
-        }
-        graph.outputs.push((Transfer::new(level, dtype.size()), node));
+        let instruction = &program.instructions()[output.value as usize];
+        let (input, dtype) = (instruction.immediate as usize, output.dtype);
+        let is_loaded =
+            instruction.opcode == Opcode::Input && program.inputs()[input].dtype == dtype;
+        let node = match output.reduction {
+            Some(reduction) => {
+                let total = reduced(&mut graph, &values, output.value, reduction)?;
+                graph.narrowed::<L>(total, dtype)
+            }
+            None if is_loaded => input,
+            None => graph.narrowed::<L>(values[output.value as usize], dtype),
+        };
+        graph.store::<L>(node, values.contains(&node));
     }
     Ok(graph)
 }
 
-/// Whether each instruction varies between elements and has one use, which may so take it in.
-fn absorbable(program: &Program) -> Vec<bool> {
+/// How many instructions and outputs read each instruction.
+fn uses(program: &Program) -> Vec<usize> {
     let mut uses = vec![0; program.instructions().len()];
     let operands = program.instructions().iter().flat_map(Instruction::operands).copied();
     for value in operands.chain(program.outputs().iter().map(|output| output.value)) {
         uses[value as usize] += 1;
     }
-    uses.iter().enumerate().map(|(i, &uses)| uses == 1 && i >= program.prologue_count()).collect()
+    uses
 }
 
 impl Graph {
-    fn of_inputs<L: Level>(level: L, program: &Program) -> Self {
-        let mut graph = Self { nodes: vec![], inputs: vec![], outputs: vec![], reducers: vec![] };
-        for (index, input) in program.inputs().iter().enumerate() {
-            let size = input.dtype.size();
-            let origin = match input.kind {
-                InputKind::Uniform => Origin::Parameter(Parameter::Uniform(index)),
-                _ => Origin::Input(index),
+    fn of_inputs<L: Level>(program: &Program) -> Self {
+        let (transfer, has_rows) = (Transfer::new::<L>, program.has_rows());
+        let nodes = program.inputs().iter().enumerate().map(|(index, input)| {
+            let (origin, rate) = match input.kind {
+                InputKind::Uniform => (Origin::Parameter(Parameter::Uniform(index)), Rate::Group),
+                InputKind::Row => (Origin::Input(index), Rate::Row),
+                _ => (Origin::Input(index), Rate::Element),
             };
-            graph.push(origin, size);
-            graph.inputs.push(Transfer::new(level, size));
-        }
-        graph
+            Node { origin, size: input.dtype.size(), rate, passes: 0 }
+        });
+        let inputs = program.inputs().iter().map(|input| transfer(input.dtype.size())).collect();
+        Self { nodes: nodes.collect(), inputs, outputs: vec![], has_rows, passes: 1, transfer }
     }
 
     fn push(&mut self, origin: Origin, size: usize) -> usize {
-        let uniform = match &origin {
-            Origin::Input(_) => false,
-            Origin::Computed(_, sources) => sources.iter().all(|&node| self.nodes[node].uniform),
-            _ => true,
-        };
-        self.nodes.push(Node { origin, size, uniform });
+        let mut node = Node { origin, size, rate: Rate::Group, passes: 0 };
+        let sources = node.sources().iter().map(|&source| &self.nodes[source]);
+        let rate = sources.clone().map(|source| source.rate).fold(Rate::Group, Rate::max);
+        let passes = sources.map(|source| source.passes).fold(0, usize::max);
+        let is_reduced = matches!(node.origin, Origin::Reduced(..));
+        (node.rate, node.passes) =
+            if is_reduced { (Rate::Row, passes + 1) } else { (rate, passes) };
+        self.nodes.push(node);
         self.nodes.len() - 1
     }
 
@@ -163,27 +211,22 @@ impl Graph {
         })
     }
 
-    /// A node that only this output stores, computed for each element in the output's dtype.
-    fn stored<L: Level>(
-        &mut self,
-        program: &Program,
-        value: &Instruction,
-        mut node: usize,
-        dtype: DType,
-    ) -> usize {
-        let input = value.immediate as usize;
-        if value.opcode == Opcode::Input && program.inputs()[input].dtype == dtype {
-            node = input;
-        } else if let Some(narrow) = convert::narrow::<L>(dtype) {
-            node = self.unary(narrow, node, dtype.size());
+    fn narrowed<L: Level>(&mut self, node: usize, dtype: DType) -> usize {
+        convert::narrow::<L>(dtype).map_or(node, |narrow| self.unary(narrow, node, dtype.size()))
+    }
+
+    /// Adds an output that stores a node, or a copy if the node cannot be computed into it. Other
+    /// nodes may read one that `is_shared`.
+    fn store<L: Level>(&mut self, mut node: usize, is_shared: bool) {
+        let Node { ref origin, size, rate, passes } = self.nodes[node];
+        let is_taken = self.outputs.iter().any(|(_, stored)| *stored == node);
+        // A value that an earlier pass needs too may lie in the row cache.
+        let is_early = is_shared && rate == Rate::Element && passes + 1 < self.passes;
+        if rate == Rate::Group || is_taken || is_early || matches!(origin, Origin::Input(_)) {
+            node = self.unary(convert::copy::<L>(size), node, size);
+            self.nodes[node].rate = rate.max(if self.has_rows { Rate::Row } else { Rate::Element });
         }
-        let Node { origin, uniform, .. } = &self.nodes[node];
-        let taken = self.outputs.iter().any(|(_, stored)| *stored == node);
-        if *uniform || taken || !matches!(origin, Origin::Computed(..)) {
-            node = self.unary(convert::copy::<L>(dtype.size()), node, dtype.size());
-            self.nodes[node].uniform = false;
-        }
-        node
+        self.outputs.push((Transfer::new::<L>(size), node));
     }
 }
 

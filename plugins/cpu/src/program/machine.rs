@@ -2,10 +2,9 @@
 
 use std::cell::RefCell;
 
-use super::code::{Code, Port};
+use super::code::{Code, Port, Room};
 use super::lower::{Parameter, lane_bits};
-use super::routine::{BLOCK, Slot};
-use super::tiling::Window;
+use super::routine::{BLOCK, Slot, Step};
 use super::{Group, Operand};
 use crate::buffer::LINE;
 use crate::number::with_word;
@@ -14,6 +13,9 @@ use crate::number::with_word;
 #[repr(align(64))]
 struct Line(#[expect(dead_code, reason = "reached through pointers")] [u8; LINE]);
 
+/// The first element, rows and columns that an input's slot has. With no rows, it has nothing.
+type Loaded = (i64, usize, usize);
+
 /// Kept from launch to launch, so that a small one neither allocates nor clears anything.
 struct Workspace {
     /// The code that the slots are laid out for.
@@ -21,12 +23,21 @@ struct Workspace {
     /// The prologue has run on the parameters that the slots hold.
     prologue_is_current: bool,
     slots: Vec<Slot>,
+    loaded: Vec<Loaded>,
     memory: Vec<Line>,
+    row_cache: Vec<Line>,
 }
 
 thread_local! {
     static WORKSPACE: RefCell<Workspace> = const {
-        RefCell::new(Workspace { code_id: 0, prologue_is_current: false, slots: Vec::new(), memory: Vec::new() })
+        RefCell::new(Workspace {
+            code_id: 0,
+            prologue_is_current: false,
+            slots: Vec::new(),
+            loaded: Vec::new(),
+            memory: Vec::new(),
+            row_cache: Vec::new(),
+        })
     };
 }
 
@@ -37,8 +48,13 @@ thread_local! {
 pub(super) struct Machine<'a> {
     pub(super) code: &'a Code,
     pub(super) slots: &'a mut [Slot],
+    /// One for each slot, in the group being walked.
+    pub(super) loaded: &'a mut Vec<Loaded>,
     /// As many bytes as the code asks for.
-    pub(super) memory: *mut u8,
+    memory: *mut u8,
+    /// Each of the code's cached values in turn, with `band_lanes` lanes.
+    row_cache: &'a mut Vec<Line>,
+    band_lanes: usize,
     prologue_is_current: &'a mut bool,
 }
 
@@ -46,14 +62,23 @@ impl Machine<'_> {
     #[inline]
     pub(super) fn with(code: &Code, work: impl FnOnce(&mut Machine<'_>)) {
         WORKSPACE.with_borrow_mut(|workspace| {
-            let Workspace { code_id, prologue_is_current, slots, memory } = workspace;
+            let Workspace { code_id, prologue_is_current, slots, loaded, memory, row_cache } =
+                workspace;
             let is_laid_out = std::mem::replace(code_id, code.id) == code.id;
             if !is_laid_out {
                 memory.resize(memory.len().max(code.bytes / LINE), Line([0; LINE]));
                 slots.resize(code.homes.len(), Slot::dense(std::ptr::null_mut(), 0));
             }
             let memory = memory.as_mut_ptr().cast();
-            let mut machine = Machine { code, slots, memory, prologue_is_current };
+            let mut machine = Machine {
+                code,
+                slots,
+                loaded,
+                memory,
+                row_cache,
+                band_lanes: 0,
+                prologue_is_current,
+            };
             if !is_laid_out {
                 machine.lay_out();
             }
@@ -70,7 +95,8 @@ impl Machine<'_> {
     #[inline]
     pub(super) fn home(&self, slot: usize) -> Slot {
         let home = self.code.homes[slot];
-        Slot::dense(self.memory.wrapping_add(home.offset), if home.uniform { 0 } else { home.size })
+        let size = if home.room == Room::Block { 0 } else { home.size };
+        Slot::dense(self.memory.wrapping_add(home.offset), size)
     }
 
     /// Sets the first lane of a uniform slot, and tells whether that changed it.
@@ -109,7 +135,7 @@ impl Machine<'_> {
             // SAFETY: the step has only uniform slots, each at home and of its type.
             unsafe { step.run(self.slots.as_ptr(), 1) };
         }
-        for &slot in &self.code.spread {
+        for &slot in &self.code.filled {
             let start = self.slots[slot].start;
             // SAFETY: the slot is at home, with a block of lanes of that size.
             with_word!(self.code.homes[slot].size, |Word| unsafe {
@@ -119,19 +145,23 @@ impl Machine<'_> {
         *self.prologue_is_current = true;
     }
 
-    /// Points each input's slot at the elements in a window.
-    #[inline]
-    pub(super) fn load(&mut self, group: &Group<'_>, window: &Window<'_>) {
-        for &Port { index, slot, transfer, .. } in &self.code.inputs {
-            let input = group.input(index);
-            // SAFETY: the window lies in the group, and a home holds a tile and a spare block.
-            self.slots[slot] = unsafe { transfer.load(self.home(slot), &input, window) };
-        }
+    /// Prepares to walk a group in tiles, whose bands have that many lanes.
+    pub(super) fn begin_group(&mut self, band_lanes: usize) {
+        self.loaded.clear();
+        self.loaded.resize(self.slots.len(), Loaded::default());
+        self.band_lanes = band_lanes;
+        let lines = (band_lanes * self.code.cached_bytes()).div_ceil(LINE) + self.code.cached.len();
+        self.row_cache.resize(self.row_cache.len().max(lines), Line([0; LINE]));
     }
 
-    pub(super) fn prefetch_inputs(&self, group: &Group<'_>, window: &Window<'_>) {
-        for port in &self.code.inputs {
-            port.transfer.prefetch(&group.input(port.index), window);
+    /// Points the slots of the cached values at a lane of the band.
+    #[inline]
+    pub(super) fn seek_cache(&mut self, lane: usize) {
+        let mut value = self.row_cache.as_mut_ptr();
+        for &slot in &self.code.cached {
+            let size = self.code.homes[slot].size;
+            self.slots[slot] = Slot::dense(value.cast(), size).skip(lane);
+            value = value.wrapping_add((self.band_lanes * size).div_ceil(LINE));
         }
     }
 
@@ -142,11 +172,12 @@ impl Machine<'_> {
     }
 
     /// # Safety
-    /// The slot of every port has that many lanes, and an output's is apart from any input that
-    /// is read after it. Unless the body is one step, they are no more than a home holds.
+    /// The steps are some of the code's. Every slot of theirs that is not at home has that many
+    /// lanes, and an output's is apart from any input that is read after it. Unless there is just
+    /// one step, the lanes are no more than a home holds.
     #[inline]
-    pub(super) unsafe fn run_body(&self, lanes: usize) {
-        for step in &self.code.body {
+    pub(super) unsafe fn run(&self, steps: &[Step], lanes: usize) {
+        for step in steps {
             // SAFETY: the caller's promise; every other slot is at home, and of the step's types.
             unsafe { step.run(self.slots.as_ptr(), lanes) };
         }

@@ -1,20 +1,25 @@
 //! Programs, interpreted one tile of elements at a time.
 //!
 //! [`lower`] picks a vectorized routine for each instruction or run of instructions, and
-//! [`code`] gives every value a slot. A launch is cut into tasks by elements. Each task runs on
-//! its thread's [`machine`], which walks its groups by their [`tiling`].
+//! [`emit`] orders them into the passes of [`code`]. A launch is cut into tasks by elements. Each
+//! task runs on its thread's [`machine`], which walks its groups by their [`tiling`].
 
+mod cascade;
 mod code;
 mod combined;
 mod convert;
+mod emit;
 mod instructions;
+mod liveness;
 mod lower;
 mod machine;
 mod pointwise;
-mod reduce;
 mod reducer;
 mod routine;
+mod rows;
+mod sides;
 mod stream;
+mod tile;
 mod tiling;
 mod transfer;
 
@@ -25,6 +30,7 @@ use opdock_plugin::{Error, Result};
 
 use self::code::Code;
 use self::machine::Machine;
+pub(crate) use self::rows::MAX_ROW;
 use crate::buffer::Buffer;
 use crate::pool::{Pool, Work, share};
 use crate::simd::{Simd, with_level};
@@ -38,7 +44,8 @@ pub(crate) struct Prepared(Vec<Code>);
 
 impl Prepared {
     pub(crate) fn new(program: &Program, levels: &[Simd]) -> Result<Self> {
-        let code = |&simd| with_level!(simd, |level| lower::lower(level, program)).map(Code::new);
+        let code =
+            |&simd| Ok(emit::emit(&with_level!(simd, |level| lower::lower(level, program))?));
         levels.iter().map(code).collect::<Result<_>>().map(Self)
     }
 
@@ -52,6 +59,8 @@ impl Prepared {
 struct Portion {
     part: Range<usize>,
     whole: usize,
+    /// How many threads share the launch.
+    threads: usize,
 }
 
 impl Portion {
@@ -69,8 +78,11 @@ impl Portion {
 pub(crate) fn launch(pool: &Pool, code: &Code, groups: Groups<'_>) {
     let elements = groups.iter().map(|group| group.numel()).sum();
     let tasks = pool.tasks(Work::picoseconds(elements, code.picoseconds));
+    let threads = if tasks == 1 { 1 } else { pool.threads() };
+    let overflows = |_: &_| !groups.iter().all(|group| rows::fits_cache(code, &group, threads));
+    let code = code.uncached.as_deref().filter(overflows).unwrap_or(code);
     if tasks == 1 {
-        run(code, groups, (0, 0), elements);
+        run(code, groups, ((0, 0), elements), threads);
     } else {
         launch_in_parallel(pool, code, groups, elements, tasks);
     }
@@ -87,10 +99,10 @@ fn launch_in_parallel(pool: &Pool, code: &Code, groups: Groups<'_>, elements: us
         ((group, range.start - passed), range.len())
     };
     let plans: Vec<_> = (0..tasks).map(locate).collect();
-    let partials = pool.map(tasks, |task| run(code, groups, plans[task].0, plans[task].1));
-    if code.reduces() {
-        let partials: Vec<_> = partials.into_iter().flatten().collect();
-        Machine::with(code, |machine| reduce::join(machine, groups, &partials));
+    let partials = pool.map(tasks, |task| run(code, groups, plans[task], pool.threads()));
+    let partials: Vec<_> = partials.into_iter().flatten().collect();
+    if !partials.is_empty() {
+        Machine::with(code, |machine| rows::join(machine, groups, pool.threads(), &partials));
     }
 }
 
@@ -99,18 +111,18 @@ fn launch_in_parallel(pool: &Pool, code: &Code, groups: Groups<'_>, elements: us
 fn run(
     code: &Code,
     groups: Groups<'_>,
-    (mut index, mut first): (usize, usize),
-    mut elements: usize,
-) -> Vec<reduce::Partial> {
+    ((mut index, mut first), mut elements): ((usize, usize), usize),
+    threads: usize,
+) -> Vec<rows::Partial> {
     let mut partials = Vec::new();
     Machine::with(code, |machine| {
         while elements > 0 {
             let group = groups.get(index);
             let whole = group.numel();
-            let portion = Portion { part: first..whole.min(first + elements), whole };
+            let portion = Portion { part: first..whole.min(first + elements), whole, threads };
             machine.run_prologue(&group);
-            if code.reduces() {
-                reduce::run(machine, (index, &group), &portion, &mut partials);
+            if code.has_rows {
+                rows::run(machine, (index, &group), &portion, &mut partials);
             } else {
                 pointwise::run(machine, &group, &portion);
             }

@@ -1,74 +1,133 @@
 //! The loops of a reduction, for each type and instruction set.
 
-use opdock_plugin::program::{Instruction, Opcode, Output, Program};
-use opdock_plugin::{DType, Reduction, Result};
+use std::hint::black_box;
 
-use super::convert;
-use super::routine::{Routine, routine};
-use crate::number::{self, Combine, Number, with_reduction};
+use opdock_plugin::{Reduction, Result, Type};
+
+use super::routine::{BLOCK, Routine, Slot, routine};
+use crate::number::{self, Combine, Number, Sum, with_reduction};
 use crate::simd::Level;
 
-/// The loops of one output's reduction.
+/// Reduces each of some rows of terms, which lie end to end, into its lane of a total. If `fresh`,
+/// it replaces what the total held.
+///
+/// # Safety
+/// The total has a lane for each row, and the factors one for each term, of the reducer's type.
+/// The machine has the instruction set that it was made for.
+pub(super) type Fold = unsafe fn(total: *mut u8, &[Slot; 2], shape: [usize; 2], fresh: bool);
+
+/// The loops of one reduction. Its *terms* are the lanes of one slot, or the products of two.
+#[derive(Clone, Copy)]
 pub(super) struct Reducer {
-    /// The bytes in a lane that is reduced.
-    pub(super) size: usize,
-    pub(super) copy: Routine,
-    pub(super) combine: Routine,
-    pub(super) fold: unsafe fn(*mut u8, usize, usize),
-    /// Combines a total with the value that the reduction [starts](Combine::start) from.
-    pub(super) start: Routine,
-    pub(super) narrow: Option<Routine>,
-    /// The whole program on four tiles of its input, combined into one, if it is that simple.
-    pub(super) four_at_once: Option<Routine>,
+    /// Starts a total in each lane from a term.
+    pub(super) first: Routine,
+    /// Combines a total and a term in each lane.
+    pub(super) next: Routine,
+    /// Combines two totals in each lane.
+    pub(super) merge: Routine,
+    pub(super) fold: Fold,
 }
 
 impl Reducer {
-    pub(super) fn new<L: Level>(
-        program: &Program,
-        output: &Output,
-        reduction: Reduction,
-    ) -> Result<Self> {
-        let (dtype, instruction) = (output.dtype, |id: u32| &program.instructions()[id as usize]);
-        let (size, wide) = (dtype.loads_as().size(), dtype.loads_as().dtype());
-        let (copy, narrow) = (convert::copy::<L>(size), convert::narrow::<L>(dtype));
-        let is_loaded = |id| {
-            let Instruction { opcode, immediate, .. } = *instruction(id);
-            opcode == Opcode::Input && program.inputs()[immediate as usize].dtype == wide
-        };
-        let value = instruction(output.value);
-        let is_square = matches!(*value.operands(), [a, b] if value.opcode == Opcode::Mul && a == b && is_loaded(a));
-        let squares =
-            (is_square && (wide, reduction) == (DType::F32, Reduction::Sum))
-                .then_some(
-                    routine!(L, |a: f32, b: f32, c: f32, d: f32| (a * a + b * b) + (c * c + d * d))
-                );
-        with_reduction!(wide, reduction, |T, C| {
-            let combine = routine!(L, |a: T, b: T| C::combine(a, b));
-            let four = routine!(L, |a: T, b: T, c: T, d: T| C::combine(
-                C::combine(a, b),
-                C::combine(c, d)
-            ));
-            let four_at_once = is_loaded(output.value).then_some(four).or(squares);
-            let start = routine!(L, |total: T| C::combine(C::start(), total));
-            Ok(Self { size, copy, combine, fold: fold::<L, T, C>, start, narrow, four_at_once })
+    pub(super) fn new<L: Level>(ty: Type, reduction: Reduction) -> Result<Self> {
+        with_reduction!(ty.dtype(), reduction, |T, C| {
+            let merge = routine!(L, |a: T, b: T| C::combine(a, b));
+            let first = routine!(L, |a: T| C::combine(C::start(), a));
+            Ok(Self { first, next: merge, merge, fold: fold::<L, T, C, false> })
         })
+    }
+
+    /// The sum of products of f32, each of which is rounded.
+    pub(super) fn dot<L: Level>() -> Self {
+        Self {
+            first: routine!(L, |a: f32, b: f32| 0.0 + a * b),
+            next: routine!(L, |total: f32, a: f32, b: f32| total + a * b),
+            merge: routine!(L, |a: f32, b: f32| a + b),
+            fold: fold::<L, f32, Sum, true>,
+        }
     }
 }
 
-/// Reduces each of `rows` to one lane, and packs those at the start.
-///
 /// # Safety
-/// `lanes` holds that many rows of `T`, and the machine has `L`.
-unsafe fn fold<L: Level, T: Number, C: Combine>(lanes: *mut u8, rows: usize, columns: usize) {
+/// As for a [`Fold`].
+unsafe fn fold<L: Level, T: Number, C: Combine, const MULTIPLIES: bool>(
+    total: *mut u8,
+    &[a, b]: &[Slot; 2],
+    [rows, columns]: [usize; 2],
+    fresh: bool,
+) {
     // SAFETY: the caller's promise.
-    let (level, lanes) =
-        unsafe { (L::assume(), std::slice::from_raw_parts_mut(lanes.cast::<T>(), rows * columns)) };
-    level.compile(
-        #[inline(always)]
-        || {
-            for row in 0..rows {
-                lanes[row] = number::fold(&lanes[row * columns..][..columns], C::combine);
+    unsafe {
+        L::assume().compile(
+            #[inline(always)]
+            move || {
+                for row in 0..rows {
+                    let terms = Terms::<MULTIPLIES>(a.skip(row * columns), b.skip(row * columns));
+                    let total = total.cast::<T>().add(row);
+                    let start = if fresh { C::start() } else { *total };
+                    *total = C::combine(start, terms.reduce::<T, C>(columns));
+                }
+            },
+        );
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Terms<const MULTIPLIES: bool>(Slot, Slot);
+
+impl<const MULTIPLIES: bool> Terms<MULTIPLIES> {
+    /// # Safety
+    /// The factors have a block of `T` from that lane on.
+    #[inline(always)]
+    unsafe fn block<T: Number>(self, first: usize) -> [T; BLOCK] {
+        // SAFETY: the caller's promise.
+        let (a, b) = unsafe { (self.0.skip(first).block(0), self.1.skip(first).block(0)) };
+        if MULTIPLIES { zip(a, b, T::times) } else { a }
+    }
+
+    /// # Safety
+    /// The factors have that many lanes of `T`.
+    #[inline(always)]
+    unsafe fn reduce<T: Number, C: Combine>(self, count: usize) -> T {
+        let mut folded = [C::identity::<T>(); BLOCK];
+        // SAFETY: the caller's promise; no block reaches beyond `count`.
+        unsafe {
+            if count < BLOCK {
+                return (0..count).fold(folded[0], |total, lane| {
+                    let (a, b): (T, T) = (self.0.lane(0, lane), self.1.lane(0, lane));
+                    C::combine(total, if MULTIPLIES { a.times(b) } else { a })
+                });
             }
-        },
-    );
+            let mut done = 0;
+            // Four at a time, so that few combinations wait for the one before.
+            while done + 4 * BLOCK <= count {
+                let low = zip(self.block(done), self.block(done + BLOCK), C::combine);
+                let high =
+                    zip(self.block(done + 2 * BLOCK), self.block(done + 3 * BLOCK), C::combine);
+                (folded, done) =
+                    (zip(folded, zip(low, high, C::combine), C::combine), done + 4 * BLOCK);
+                // Else the compiler vectorizes across blocks, with gathers.
+                black_box(());
+            }
+            while done < count {
+                // The last block may overlap the one before, whose lanes it must not count again.
+                let first = done.min(count - BLOCK);
+                let mut block = self.block(first);
+                for (lane, term) in (0..).zip(&mut block) {
+                    *term = if lane < (done - first) as u32 { C::identity() } else { *term };
+                }
+                (folded, done) = (zip(folded, block, C::combine), done + BLOCK);
+                black_box(());
+            }
+        }
+        number::fold(&folded, C::combine)
+    }
+}
+
+#[inline(always)]
+fn zip<T: Copy>(mut a: [T; BLOCK], b: [T; BLOCK], function: impl Fn(T, T) -> T) -> [T; BLOCK] {
+    for (a, b) in a.iter_mut().zip(b) {
+        *a = function(*a, b);
+    }
+    a
 }

@@ -1,6 +1,7 @@
 //! Routines: loops that apply one scalar function to the lanes of a few slots.
 
 use std::hint::black_box;
+use std::mem::MaybeUninit;
 
 use crate::simd::Level;
 
@@ -135,21 +136,41 @@ macro_rules! arguments {
                 // written, so the target may be a source and the loop still vectorizes.
                 unsafe {
                     let (target, [$($slot),*]) = step.slots(table);
-                    let (target, blocks) = (target.start.cast::<[R; BLOCK]>(), lanes / BLOCK);
-                    for block in 0..blocks {
-                        $(let $slot = $slot.block::<$type>(block);)*
-                        let mut results = [R::default(); BLOCK];
-                        for (lane, result) in results.iter_mut().enumerate() {
-                            *result = function(($($slot[lane],)*));
+                    let target = target.start.cast::<R>();
+                    if lanes < BLOCK {
+                        // The hidden count and the volatile store keep this a short, scalar loop.
+                        for lane in 0..black_box(lanes) {
+                            target.add(lane).write_volatile(function(($($slot.lane(0, lane),)*)));
                         }
-                        target.add(block).write(results);
-                        // Else the compiler vectorizes across blocks, with gathers.
-                        black_box(());
+                        return;
                     }
-                    // The hidden count and the volatile store keep the tail a short, scalar loop.
-                    for lane in 0..black_box(lanes % BLOCK) {
-                        let result = function(($($slot.lane(blocks, lane),)*));
-                        target.add(blocks).cast::<R>().add(lane).write_volatile(result);
+                    // A ragged end is a whole block that overlaps the one before. It is computed
+                    // first and stored last, since the target may be a source.
+                    let mut end = MaybeUninit::<[R; BLOCK]>::uninit();
+                    let (whole, last) = ((0, target.cast::<[R; BLOCK]>(), lanes / BLOCK), lanes - BLOCK);
+                    let is_ragged = !lanes.is_multiple_of(BLOCK);
+                    let mut part = if is_ragged { (last, end.as_mut_ptr(), 1) } else { whole };
+                    loop {
+                        let (first, to, blocks) = part;
+                        $(let $slot = $slot.skip(first);)*
+                        for block in 0..blocks {
+                            $(let $slot = $slot.block::<$type>(block);)*
+                            let mut results = [R::default(); BLOCK];
+                            for (lane, result) in results.iter_mut().enumerate() {
+                                *result = function(($($slot[lane],)*));
+                            }
+                            to.add(block).write(results);
+                            // Else the compiler vectorizes across blocks, with gathers.
+                            black_box(());
+                        }
+                        if first == 0 {
+                            break;
+                        }
+                        // Hidden, so that the compiler keeps one copy of the loop for both parts.
+                        part = (black_box(0), whole.1, whole.2);
+                    }
+                    if is_ragged {
+                        target.add(last).cast::<[R; BLOCK]>().write(end.assume_init());
                     }
                 }
             }
@@ -206,9 +227,12 @@ pub(super) struct Costed {
     pub(super) picoseconds: usize,
 }
 
+/// The picoseconds for a lane of a [`cheap`] routine.
+pub(super) const CHEAP: usize = 30;
+
 /// An instruction or two for each vector.
 pub(super) fn cheap(routine: Routine) -> Costed {
-    Costed { routine, picoseconds: 30 }
+    Costed { routine, picoseconds: CHEAP }
 }
 
 /// A polynomial or a division for each vector.

@@ -1,6 +1,6 @@
 //! Walks dense operands in ways that keep the memory busy.
 
-use super::code::Port;
+use super::code::Pass;
 use super::machine::{Machine, address};
 use super::routine::Slot;
 use super::tiling::TILE;
@@ -29,10 +29,10 @@ pub(super) fn dense(
 }
 
 impl Machine<'_> {
-    /// Moves the slots of some ports by that many elements.
+    /// Moves the slots of a pass's ports by that many elements.
     #[inline]
-    pub(super) fn shift(&mut self, ports: [&[Port]; 2], elements: isize) {
-        for port in ports.into_iter().flatten() {
+    pub(super) fn shift(&mut self, pass: &Pass, elements: isize) {
+        for port in pass.inputs.iter().chain(&pass.outputs) {
             let start = &mut self.slots[port.slot].start;
             *start = start.wrapping_offset(elements * port.transfer.size as isize);
         }
@@ -41,29 +41,24 @@ impl Machine<'_> {
     /// Runs `turn` at every [`TURN`] of [`STREAMS`] parts of that length, which lie end to end from
     /// where the ports' slots are. It leaves the slots at the end of the last.
     #[inline]
-    pub(super) fn in_streams(
-        &mut self,
-        ports: [&[Port]; 2],
-        length: usize,
-        mut turn: impl FnMut(&Self),
-    ) {
+    pub(super) fn in_streams(&mut self, pass: &Pass, length: usize, mut turn: impl FnMut(&Self)) {
         let length = length as isize;
         for _ in (0..length).step_by(TURN) {
             for _ in 0..STREAMS {
-                self.read_ahead(TURN);
+                self.read_ahead(pass, TURN);
                 turn(self);
-                self.shift(ports, length);
+                self.shift(pass, length);
             }
-            self.shift(ports, TURN as isize - STREAMS as isize * length);
+            self.shift(pass, TURN as isize - STREAMS as isize * length);
         }
-        self.shift(ports, (STREAMS as isize - 1) * length);
+        self.shift(pass, (STREAMS as isize - 1) * length);
     }
 
     /// Asks for that many elements of each dense input, some way further on. Else the memory would
     /// rest while a step divides.
     #[inline]
-    pub(super) fn read_ahead(&self, elements: usize) {
-        for port in &self.code.inputs {
+    pub(super) fn read_ahead(&self, pass: &Pass, elements: usize) {
+        for port in &pass.inputs {
             let start = self.slots[port.slot].start.wrapping_add(AHEAD);
             (0..elements * port.transfer.size)
                 .step_by(LINE)

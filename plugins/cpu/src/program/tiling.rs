@@ -1,11 +1,16 @@
 //! Cuts a group's shape into tiles: rectangles of rows and columns, along two of its dimensions.
 
+use std::ops::Range;
+
 use opdock_plugin::abi::OPDOCK_MAX_RANK;
 
 use super::code::Code;
+use super::routine::BLOCK;
+use super::sides::{self, Sides};
 use super::{Group, Operand};
 
-/// The most elements in a tile. A program's live tiles should fit in the first-level cache.
+/// The elements in a tile of a program with many live values, which should all fit in the
+/// first-level cache.
 pub(super) const TILE: usize = 512;
 /// Several tensors stream from memory fastest in turns this short, which keep the processor
 /// prefetching them all.
@@ -15,10 +20,6 @@ pub(super) const STREAMING_TILE: usize = 128;
 pub(super) const CROSSED_TILE: usize = 4096;
 /// A group of no more elements is likely to be in a cache already.
 pub(super) const CACHED: usize = 1 << 18;
-/// Rows this long are worth a pass of their own, which spares gathering them.
-const LONG_ROW: usize = 128;
-/// Rows shorter than this fill no vector.
-const SHORT_ROW: usize = 16;
 const MOST_DIMENSIONS: usize = OPDOCK_MAX_RANK as usize;
 
 /// One side of a tile.
@@ -30,9 +31,14 @@ pub(super) struct Side {
 }
 
 /// A tile at some place in a group, which walks them all in row-major order.
+///
+/// The reduced dimensions come last, so the tiles of a band follow each other. If a tile's rows are
+/// kept and its columns reduced, the columns span their whole dimension. So in every tile of a
+/// band, a lane belongs to the same row of the program.
 #[derive(Clone)]
 pub(super) struct Window<'a> {
     shape: &'a [i64],
+    kept_rank: usize,
     /// The sides of a tile that no edge cuts short.
     full: [Side; 2],
     corner: [usize; MOST_DIMENSIONS],
@@ -40,28 +46,38 @@ pub(super) struct Window<'a> {
     pub(super) columns: Side,
 }
 
-/// Where an operand's elements in a window lie, in elements.
+/// Where an operand's elements in a tile lie, in elements.
 #[derive(Clone, Copy)]
 pub(super) struct Placement {
     pub(super) first: i64,
+    pub(super) rows: usize,
+    pub(super) columns: usize,
     pub(super) row_stride: i64,
     pub(super) column_stride: i64,
 }
 
+impl Placement {
+    /// Whether the elements lie side by side, in the order of the lanes.
+    #[inline]
+    pub(super) fn is_dense(self) -> bool {
+        (self.columns == 1 || self.column_stride == 1)
+            && (self.rows == 1 || self.row_stride == self.columns as i64)
+    }
+}
+
 impl<'a> Window<'a> {
-    /// The first tile of a group.
-    pub(super) fn new(code: &Code, group: &Group<'a>) -> Self {
+    /// The first tile of a group, which that many threads share.
+    pub(super) fn new(code: &Code, group: &Group<'a>, threads: usize) -> Self {
         let shape = group.shape();
-        let (row, column, [width, area]) =
-            if code.reduces() { reduced_sides(code, group) } else { pointwise_sides(code, group) };
-        let columns = Side { dimension: column, length: width.min(shape[column] as usize) };
-        let rows = match row.filter(|_| columns.length < LONG_ROW) {
-            Some(row) => {
-                Side { dimension: row, length: (area / columns.length).min(shape[row] as usize) }
-            }
-            None => Side { dimension: usize::MAX, length: 1 },
-        };
-        Self { shape, full: [rows, columns], corner: [0; MOST_DIMENSIONS], rows, columns }
+        let Sides { row, column, width, area } = sides::choose(code, group, threads);
+        let columns = Side { dimension: column, length: even_part(shape[column] as usize, width) };
+        let flat = Side { dimension: usize::MAX, length: 1 };
+        let rows = row.map_or(flat, |dimension| Side {
+            dimension,
+            length: (area / columns.length).min(shape[dimension] as usize),
+        });
+        let kept_rank = shape.len() - group.reduced_rank();
+        Self { shape, kept_rank, full: [rows, columns], corner: [0; _], rows, columns }
     }
 
     #[inline]
@@ -69,18 +85,50 @@ impl<'a> Window<'a> {
         self.full.iter().find(|side| side.dimension == dimension).map_or(1, |side| side.length)
     }
 
-    fn tiles_along(&self, dimension: usize) -> usize {
-        (self.shape[dimension] as usize).div_ceil(self.step(dimension))
+    /// The number of tiles that those dimensions are cut into.
+    fn tiles(&self, dimensions: Range<usize>) -> usize {
+        dimensions.map(|at| (self.shape[at] as usize).div_ceil(self.step(at))).product()
     }
 
-    /// The number of tiles that the dimensions from this one on are cut into.
-    pub(super) fn tiles_from(&self, dimension: usize) -> usize {
-        (dimension..self.shape.len()).map(|dimension| self.tiles_along(dimension)).product()
+    /// The number of bands. In a group that reduces nothing, each is one tile.
+    pub(super) fn bands(&self) -> usize {
+        self.tiles(0..self.kept_rank)
+    }
+
+    pub(super) fn band_tiles(&self) -> usize {
+        self.tiles(self.kept_rank..self.shape.len())
+    }
+
+    /// The lanes of a full tile, in whole blocks.
+    #[inline]
+    pub(super) fn tile_lanes(&self) -> usize {
+        (self.full[0].length * self.full[1].length).next_multiple_of(BLOCK)
+    }
+
+    /// The lanes of a band, if all its tiles are full.
+    pub(super) fn band_lanes(&self) -> usize {
+        self.band_tiles() * self.tile_lanes()
+    }
+
+    /// How many of the program's rows this band has.
+    #[inline]
+    pub(super) fn band_rows(&self) -> usize {
+        self.kept_length(self.rows) * self.kept_length(self.columns)
+    }
+
+    #[inline]
+    pub(super) fn is_reduced(&self, side: Side) -> bool {
+        side.dimension >= self.kept_rank
+    }
+
+    #[inline]
+    fn kept_length(&self, side: Side) -> usize {
+        if self.is_reduced(side) { 1 } else { side.length }
     }
 
     pub(super) fn seek(&mut self, mut tile: usize) {
         for dimension in (0..self.shape.len()).rev() {
-            let tiles = self.tiles_along(dimension);
+            let tiles = if tile == 0 { 1 } else { self.tiles(dimension..dimension + 1) };
             self.corner[dimension] = tile % tiles * self.step(dimension);
             tile /= tiles;
         }
@@ -89,7 +137,24 @@ impl<'a> Window<'a> {
 
     #[inline]
     pub(super) fn advance(&mut self) {
-        for dimension in (0..self.shape.len()).rev() {
+        self.advance_along(0..self.shape.len());
+    }
+
+    /// Moves to the band's next tile, or from its last to its first.
+    #[inline]
+    pub(super) fn advance_in_band(&mut self) {
+        self.advance_along(self.kept_rank..self.shape.len());
+    }
+
+    /// Moves from a band's first tile to that of the next.
+    #[inline]
+    pub(super) fn next_band(&mut self) {
+        self.advance_along(0..self.kept_rank);
+    }
+
+    #[inline]
+    fn advance_along(&mut self, dimensions: Range<usize>) {
+        for dimension in dimensions.rev() {
             self.corner[dimension] += self.step(dimension);
             if self.corner[dimension] < self.shape[dimension] as usize {
                 break;
@@ -122,63 +187,40 @@ impl<'a> Window<'a> {
             first: steps.fold(operand.offset, |sum, (stride, &index)| {
                 sum.wrapping_add(stride.wrapping_mul(index as i64))
             }),
+            rows: self.rows.length,
+            columns: self.columns.length,
             row_stride: stride(self.rows),
             column_stride: stride(self.columns),
         }
     }
 
-    /// Whether elements so placed lie side by side, in the order of the lanes.
+    /// Where the band's elements lie, of an operand that has one for each row of the program.
     #[inline]
-    pub(super) fn is_dense(&self, placement: Placement) -> bool {
-        let (rows, columns) = (self.rows.length, self.columns.length);
-        (columns == 1 || placement.column_stride == 1)
-            && (rows == 1 || placement.row_stride == columns as i64)
+    pub(super) fn place_rows(&self, operand: &Operand<'_>) -> Placement {
+        let (rows, columns) = (self.kept_length(self.rows), self.kept_length(self.columns));
+        Placement { rows, columns, ..self.place(operand) }
+    }
+
+    /// Where the elements of the band's tiles find their rows' lanes, unless those are their own.
+    #[inline]
+    pub(super) fn spreading(&self) -> Option<Placement> {
+        let side = |side: Side, full: Side| match self.is_reduced(side) {
+            true => (full.length, 0),
+            false => (side.length, i64::from(side.length > 1)),
+        };
+        let (rows, row_stride) = side(self.rows, self.full[0]);
+        let (columns, column_stride) = side(self.columns, self.full[1]);
+        let placement = Placement { first: 0, rows, columns, row_stride, column_stride };
+        (rows * columns > self.band_rows()).then_some(placement)
     }
 }
 
-/// The dimensions of the rows and of the columns, and the most columns and elements.
-type Sides = (Option<usize>, usize, [usize; 2]);
-
-fn pointwise_sides(code: &Code, group: &Group<'_>) -> Sides {
-    let column = group.shape().len() - 1;
-    let crossing = tensor_strides(code, group).find_map(|strides| {
-        let along = strides[..column].iter().rposition(|&stride| stride == 1);
-        along.filter(|&row| strides[column] > 1 && group.shape()[row] > 1)
-    });
-    match crossing {
-        Some(row) if group.shape()[row] >= SHORT_ROW as i64 => {
-            (Some(row), column, [code.capacity.isqrt().next_power_of_two(), code.capacity])
-        }
-        _ => (filling_row(group.shape(), column), column, [TILE; 2]),
+/// The length of the parts, of at most `width`, into which to cut an extent. If they are few they
+/// are nearly equal, so that the last is no sliver.
+fn even_part(extent: usize, width: usize) -> usize {
+    match extent {
+        _ if extent <= width => extent,
+        _ if extent > 4 * width => width,
+        _ => extent.div_ceil(extent.div_ceil(width)).next_multiple_of(BLOCK).min(width),
     }
-}
-
-/// The tile may run along reduced dimensions, kept ones, or one of each. Where it has several
-/// rows, they span their whole dimension, so every tile of an output has lanes laid out alike.
-fn reduced_sides(code: &Code, group: &Group<'_>) -> Sides {
-    let shape = group.shape();
-    let (kept_rank, reduced) = (shape.len() - group.reduced_rank(), shape.len() - 1);
-    let Some(kept) = kept_rank.checked_sub(1) else {
-        return (filling_row(shape, reduced), reduced, [TILE; 2]);
-    };
-    let strides = tensor_strides(code, group).next();
-    let kept_is_closer = strides.is_some_and(|s| s[kept] != 0 && s[kept] < s[reduced]);
-    let is_short = |dimension: usize| shape[dimension] < SHORT_ROW as i64;
-    if kept_is_closer || (is_short(reduced) && shape[kept] > shape[reduced]) {
-        let outer = filling_row(shape, kept).filter(|&outer| shape[outer] > shape[reduced]);
-        (outer.or(Some(reduced)), kept, [TILE; 2])
-    } else {
-        (filling_row(shape, reduced), reduced, [TILE; 2])
-    }
-}
-
-/// The nearest dimension before `column` that makes a fair tile with it, or else the longest.
-fn filling_row(shape: &[i64], column: usize) -> Option<usize> {
-    let fair = |&row: &usize| shape[row] * shape[column] >= 4 * SHORT_ROW as i64;
-    (0..column).rfind(fair).or_else(|| (0..column).max_by_key(|&row| shape[row]))
-}
-
-fn tensor_strides<'a>(code: &Code, group: &Group<'a>) -> impl Iterator<Item = &'a [i64]> {
-    let inputs = code.inputs.iter().map(|port| group.input(port.index));
-    inputs.filter(|input| input.buffer.is_some()).map(|input| input.strides)
 }

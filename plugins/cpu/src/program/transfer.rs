@@ -3,7 +3,7 @@
 use super::Operand;
 use super::machine::address;
 use super::routine::{BLOCK, Slot};
-use super::tiling::{Placement, Window};
+use super::tiling::Placement;
 use crate::buffer::{LINE, copy_row};
 use crate::number::with_word;
 use crate::simd::{Level, SQUARE, prefetch_outer};
@@ -20,11 +20,11 @@ pub(super) struct Rectangle {
 
 impl Rectangle {
     #[inline]
-    pub(super) fn new(start: *mut u8, window: &Window<'_>, placement: Placement) -> Self {
+    pub(super) fn new(start: *mut u8, placement: Placement) -> Self {
         Self {
             start,
-            rows: window.rows.length,
-            columns: window.columns.length,
+            rows: placement.rows,
+            columns: placement.columns,
             row_stride: placement.row_stride as usize,
             column_stride: placement.column_stride as usize,
         }
@@ -45,26 +45,36 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    pub(super) fn new<L: Level>(_: L, size: usize) -> Self {
+    pub(super) fn new<L: Level>(size: usize) -> Self {
         with_word!(size, |Word| Self { size, gather: gather::<L, Word>, scatter: scatter::<Word> })
     }
 
-    /// The lanes of an input in a window: in the tensor itself if they are dense, else at home.
+    /// The lanes of an input so placed: in the tensor itself if they are dense, else at home.
     ///
     /// # Safety
-    /// The window lies in the input, and `home` holds its lanes and a spare block.
+    /// The placement lies in the input, and `home` holds its lanes and a spare block.
     #[inline]
-    pub(super) unsafe fn load(self, home: Slot, input: &Operand<'_>, window: &Window<'_>) -> Slot {
-        let placement = window.place(input);
-        let Some(start) = address(input, placement.first, self.size) else {
-            // SAFETY: the caller's promise; a position has lanes of i64.
-            unsafe { positions(home.start.cast(), window, placement) };
-            return home;
-        };
-        if window.is_dense(placement) {
-            return Slot { start, ..home };
+    pub(super) unsafe fn load(self, home: Slot, input: &Operand<'_>, placement: Placement) -> Slot {
+        // SAFETY: the caller's promise; a position has lanes of i64.
+        unsafe {
+            match address(input, placement.first, self.size) {
+                Some(start) if placement.is_dense() => Slot { start, ..home },
+                Some(start) => self.gather(home, start, placement),
+                None => {
+                    positions(home.start.cast(), placement);
+                    home
+                }
+            }
         }
-        let mut source = Rectangle::new(start, window, placement);
+    }
+
+    /// Brings home the elements so placed from `start` on. If they are all one, it takes a block.
+    ///
+    /// # Safety
+    /// They may be read, and `home` holds their lanes and a spare block.
+    #[inline]
+    pub(super) unsafe fn gather(self, home: Slot, start: *mut u8, placement: Placement) -> Slot {
+        let mut source = Rectangle::new(start, placement);
         let uniform = source.column_stride == 0 && (source.rows == 1 || source.row_stride == 0);
         if uniform {
             (source.rows, source.columns) = (1, BLOCK);
@@ -74,13 +84,12 @@ impl Transfer {
         Slot { pitch: if uniform { 0 } else { home.pitch }, ..home }
     }
 
-    /// Asks for an operand's elements in a window, if they lie in runs along either side.
-    pub(super) fn prefetch(self, operand: &Operand<'_>, window: &Window<'_>) {
-        let placement = window.place(operand);
+    /// Asks for an operand's elements so placed, if they lie in runs along either side.
+    pub(super) fn prefetch(self, operand: &Operand<'_>, placement: Placement) {
         let Some(start) = address(operand, placement.first, self.size) else { return };
-        let (rows, columns) = (window.rows.length, window.columns.length);
+        let Placement { rows, columns, .. } = placement;
         let (runs, pitch, length) = match placement {
-            _ if window.is_dense(placement) => (1, 0, window.lanes()),
+            _ if placement.is_dense() => (1, 0, rows * columns),
             Placement { column_stride: 1, row_stride, .. } => (rows, row_stride, columns),
             Placement { row_stride: 1, column_stride, .. } => (columns, column_stride, rows),
             _ => return,
@@ -102,12 +111,13 @@ impl Transfer {
 }
 
 /// # Safety
-/// `lanes` has room for the window's.
-unsafe fn positions(lanes: *mut i64, window: &Window<'_>, placement: Placement) {
+/// `lanes` has room for the placement's.
+unsafe fn positions(lanes: *mut i64, placement: Placement) {
     // SAFETY: the caller's promise.
-    let lanes = unsafe { std::slice::from_raw_parts_mut(lanes, window.lanes()) };
+    let lanes =
+        unsafe { std::slice::from_raw_parts_mut(lanes, placement.rows * placement.columns) };
     let mut first = placement.first;
-    for row in lanes.chunks_exact_mut(window.columns.length) {
+    for row in lanes.chunks_exact_mut(placement.columns) {
         let mut position = first;
         for lane in row {
             (*lane, position) = (position, position.wrapping_add(placement.column_stride));

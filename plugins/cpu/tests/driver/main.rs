@@ -7,3 +7,4 @@ mod native_kernels;
 mod programs;
 mod reductions;
 mod rounding;
+mod rows;

@@ -58,33 +58,6 @@ fn nonzero_lists_coordinates_in_order() {
 }
 
 #[test]
-fn softmax_is_accurate_and_spoilt_by_nan() {
-    Device::each(|device| {
-        for length in [2, 15, 16, 17, 513, 70_001] {
-            let mut values = scrambled::<f32>(2 * length, 1);
-            (values[0], values[length]) = (f32::NEG_INFINITY, f32::NAN);
-            let shape = [2, length as i64];
-            let [plain, logarithm] = ["_softmax", "_log_softmax"].map(|name| {
-                let output = device.unwritten(F32, &shape);
-                device.run(name, &[&device.dense(F32, &values, &shape)], &[-1, 0], &[&output]);
-                device.values::<f32>(&output)
-            });
-            let sum: f64 = values[..length].iter().map(|&x| f64::from(x).exp()).sum();
-            assert_eq!((plain[0], logarithm[0]), (0.0, f32::NEG_INFINITY));
-            for at in 1..length {
-                let exact = f64::from(values[at]) - sum.ln();
-                assert!(
-                    (f64::from(plain[at]) / exact.exp() - 1.0).abs() < 5e-7,
-                    "{at} of {length}"
-                );
-                assert!((f64::from(logarithm[at]) - exact).abs() < 1e-5, "{at} of {length}");
-            }
-            assert!(plain[length..].iter().chain(&logarithm[length..]).all(|x| x.is_nan()));
-        }
-    });
-}
-
-#[test]
 fn convolution_matches_its_definition() {
     // Images, groups, a group's channels and filters, the side, taps, stride, padding and dilation.
     let cases = [
