@@ -298,13 +298,14 @@ impl Queue {
             self.run(&mut pending);
         }
         let runs_whole = |program: &Traced| {
-            !program.has_rows()
-                && program.outputs().len() <= MOST_OUTPUTS
+            program.outputs().len() <= MOST_OUTPUTS
                 && executor.device().claims().programs().is_some_and(|it| it.takes_whole(program))
                 && !executor.submitter.lock().has_declined(program)
         };
         let can_wait = |(program, groups): Stretch<'_, '_>| {
-            (pending.graph.has_program(program) || runs_whole(program))
+            // A reduction has nothing to gain in a list, or over rows of one element.
+            (!program.has_rows() || matches!(groups, [group] if group.row_length() > 1))
+                && (pending.graph.has_program(program) || runs_whole(program))
                 && all_storages(groups, |storage| !storage.is_marked())
         };
         if !stretches.clone().all(can_wait) || executor.device().check_alive().is_err() {

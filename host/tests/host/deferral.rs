@@ -10,17 +10,17 @@ use crate::support::{counting, read, runtime};
 const MIB: usize = 1 << 20;
 
 /// More seeds can be had with `OPDOCK_TEST_SEEDS`.
-fn seeds(usual: u64) -> u64 {
+pub(crate) fn seeds(usual: u64) -> u64 {
     usual * std::env::var("OPDOCK_TEST_SEEDS").map_or(1, |factor| factor.parse().unwrap())
 }
 
 /// A NaN's sign and payload are free.
-fn bits(tensor: &Tensor) -> Vec<u64> {
+pub(crate) fn bits(tensor: &Tensor) -> Vec<u64> {
     read(tensor).into_iter().map(|it| if it.is_nan() { 1 } else { it.to_bits() }).collect()
 }
 
 /// The named devices of a runtime with fusion on, and those of one with fusion off.
-fn fused_and_eager<const N: usize>(names: [&str; N]) -> [[Device; N]; 2] {
+pub(crate) fn fused_and_eager<const N: usize>(names: [&str; N]) -> [[Device; N]; 2] {
     [true, false].map(|fuse| {
         let runtime = runtime();
         runtime.set_fusion(fuse);
@@ -158,7 +158,7 @@ fn fusion_adds_at_most_64_mib_to_the_peak() {
 
 /// The reference under another name, so that it fuses. It keeps every product of f32s unrounded,
 /// as a driver that contracts does.
-fn contracting(has_barrier: bool) -> Device {
+pub(crate) fn contracting(has_barrier: bool) -> Device {
     unsafe extern "C" fn without_barrier(_: OpdockDevice, call: *mut OpdockCall) -> OpdockStatus {
         let opcodes =
             Vec::from_iter(Opcode::ALL.iter().copied().filter(|&it| it != Opcode::Barrier));

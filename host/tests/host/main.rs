@@ -18,6 +18,7 @@ mod profile;
 mod profile_commands;
 mod results;
 mod routes;
+mod row_fusion;
 mod rows;
 mod support;
 mod threads;

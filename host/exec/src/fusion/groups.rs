@@ -1,37 +1,57 @@
-//! Which steps can become one program, in what order those run, and what they must store.
+//! The fusion groups of pending steps: the shape that each runs over, and what it must store.
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use opdock_base::layout::Dims;
 use smallvec::SmallVec;
 
-use crate::graph::{Dependency, Graph, Liveness};
-
-/// A larger group is cut. The longest of PyTorch's optimizers has about 30 steps.
-const MOST_STEPS: u32 = 64;
-/// Beyond this, a fused program compiles slowly and runs out of registers.
-const MOST_INSTRUCTIONS: u32 = 512;
+use super::forest::Forest;
+use super::space::Axes;
+use crate::graph::{Graph, Liveness, Use};
 
 /// The most outputs of a pending step.
 pub(crate) const MOST_OUTPUTS: usize = u64::BITS as usize;
 
-/// Steps of one shape, each of which depends on the others only at its own element.
+/// Steps each of which depends on the others only at its own element or its own row.
 pub(super) struct FusionGroup {
     /// It depends only on groups of lower levels.
     pub(super) level: u32,
     pub(super) members: SmallVec<[Member; 4]>,
+    /// What it runs over, unless that is the shape of each of its steps.
+    pub(super) shape: Option<Box<Dims>>,
+    /// A bit for each dimension that it reduces.
+    pub(super) reduced: u32,
+    /// The driver holds its rows in a row program.
+    pub(super) holds_rows: bool,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Member {
     pub(super) step: u32,
+    /// A bit for each dimension of the group that the step lacks.
+    absent: u32,
     /// A bit for each output that something outside the group needs.
     pub(super) stored: u64,
 }
 
+impl FusionGroup {
+    /// A bit for each dimension of the group along which an operand of a member stays put.
+    #[inline]
+    pub(super) fn broadcast(&self, graph: &Graph, member: &Member, operand: &Use) -> u32 {
+        let Some(shape) = &self.shape else { return operand.broadcast };
+        let own = Axes::new(graph.shape(graph.step(member.step)), operand.broadcast);
+        member.absent | own.mask(shape, member.absent)
+    }
+}
+
 /// The groups of those steps that are due, by rising level. All earlier steps have run.
-pub(super) fn find(graph: &Graph, liveness: &Liveness, steps: Range<u32>) -> Vec<FusionGroup> {
-    let mut forest = Forest::grow(graph, liveness, steps.clone());
+pub(super) fn find(
+    graph: &Graph,
+    liveness: &Liveness,
+    steps: Range<u32>,
+    max_row: i64,
+) -> Vec<FusionGroup> {
+    let mut forest = Forest::grow(graph, liveness, steps.clone(), max_row);
     let due = || steps.clone().filter(|&step| liveness.is_due(step));
     let roots: Vec<u32> = steps.clone().map(|step| forest.root(step)).collect();
     let root_of = |step: u32| roots[(step - steps.start) as usize];
@@ -55,107 +75,37 @@ pub(super) fn find(graph: &Graph, liveness: &Liveness, steps: Range<u32>) -> Vec
             stored |= u64::from(is_read_later || liveness.is_visible(graph, value)) << bit;
         }
         let index = *indices[(root_of(step) - steps.start) as usize].get_or_insert_with(|| {
-            let Tree { level, steps, .. } = *forest.tree(root_of(step));
-            groups.push(FusionGroup { level, members: SmallVec::with_capacity(steps as usize) });
+            let tree = forest.tree(root_of(step));
+            groups.push(FusionGroup {
+                level: tree.level,
+                members: SmallVec::with_capacity(tree.steps as usize),
+                shape: None,
+                reduced: 0,
+                holds_rows: forest.rows(tree).is_some_and(|rows| rows.numel() <= max_row),
+            });
             groups.len() as u32 - 1
         });
-        groups[index as usize].members.push(Member { step, stored });
+        groups[index as usize].members.push(Member { step, absent: 0, stored });
+    }
+    for group in &mut groups {
+        let root = root_of(group.members[0].step);
+        settle_shape(group, graph, &forest, root);
     }
     groups.sort_by_key(|group| group.level);
     groups
 }
 
-/// Disjoint sets of steps, with a tree for each step from `first` on. Only a root's figures count.
-struct Forest {
-    first: u32,
-    trees: Vec<Tree>,
-}
-
-#[derive(Clone, Copy)]
-struct Tree {
-    parent: u32,
-    level: u32,
-    steps: u32,
-    instructions: u32,
-}
-
-impl Forest {
-    /// Steps that are not due take no room, but stay in, since others are ordered through them.
-    fn grow(graph: &Graph, liveness: &Liveness, steps: Range<u32>) -> Self {
-        let mut forest = Self { first: steps.start, trees: Vec::with_capacity(steps.len()) };
-        let mut fence_levels: FxHashMap<u32, Option<u32>> = FxHashMap::default();
-        let mut joinable: Vec<u32> = Vec::new();
-        for index in steps.clone() {
-            // The highest level that must have finished before this step.
-            let (step, mut finished) = (graph.step(index), None);
-            joinable.clear();
-            for &dependency in graph.dependencies(step) {
-                match dependency {
-                    Dependency::Elementwise(earlier) if earlier >= steps.start => {
-                        joinable.push(forest.root(earlier));
-                    }
-                    Dependency::Elementwise(_) => {}
-                    Dependency::Whole(earlier) => finished = finished.max(forest.level(earlier)),
-                    Dependency::Fence(fence) => {
-                        let level = fence_levels.entry(fence).or_insert_with(|| {
-                            graph.fences[fence as usize]
-                                .iter()
-                                .filter_map(|&it| forest.level(it))
-                                .max()
-                        });
-                        finished = finished.max(*level);
-                    }
-                }
-            }
-            let weight = u32::from(liveness.is_due(index));
-            let instructions = weight * graph.program(step).instructions().len() as u32;
-            let level = finished.map_or(0, |level| level + 1);
-            forest.add(Tree { parent: index, level, steps: weight, instructions }, &mut joinable);
-        }
-        forest
+fn settle_shape(group: &mut FusionGroup, graph: &Graph, forest: &Forest<'_>, root: u32) {
+    let steps = || group.members.iter().map(|member| graph.step(member.step));
+    let shape = graph.shape(graph.step(group.members[0].step));
+    if steps().all(|step| graph.shape(step) == shape) {
+        group.reduced = steps().fold(0, |reduced, step| reduced | step.reduced);
+        return;
     }
-
-    /// Adds a step, whose level is at least its own. It joins the latest of the groups that it
-    /// depends on, which are independent of each other since they share a level.
-    fn add(&mut self, mut new: Tree, joinable: &mut Vec<u32>) {
-        let latest = joinable.iter().map(|&root| self.tree(root).level).max();
-        if let Some(level) = latest.filter(|&level| level >= new.level) {
-            joinable.retain(|&root| self.tree(root).level == level);
-            joinable.sort_unstable();
-            joinable.dedup();
-            let mut joined = Tree { level, ..new };
-            for &root in joinable.iter() {
-                joined.steps += self.tree(root).steps;
-                joined.instructions += self.tree(root).instructions;
-            }
-            if joined.steps <= MOST_STEPS && joined.instructions <= MOST_INSTRUCTIONS {
-                joinable.iter().for_each(|&root| self.tree(root).parent = new.parent);
-                new = joined;
-            } else {
-                new.level = level + 1;
-            }
-        }
-        self.trees.push(new);
-    }
-
-    #[inline]
-    fn tree(&mut self, step: u32) -> &mut Tree {
-        &mut self.trees[(step - self.first) as usize]
-    }
-
-    /// A step's level, unless it has run before the first. Joining groups never changes a level.
-    fn level(&self, step: u32) -> Option<u32> {
-        step.checked_sub(self.first).map(|index| self.trees[index as usize].level)
-    }
-
-    /// It halves the path as it goes, since steps that are not due join in chains of any length.
-    #[inline]
-    fn root(&mut self, mut step: u32) -> u32 {
-        while self.tree(step).parent != step {
-            let parent = self.tree(step).parent;
-            let grandparent = self.tree(parent).parent;
-            (self.tree(step).parent, step) = (grandparent, grandparent);
-        }
-        step
-    }
+    let tree = forest.tree(root);
+    let shape = tree.space.shape();
+    let mask = |axes: Option<&Axes>| axes.map_or(0, |axes| axes.mask(&shape, 0));
+    group.members.iter_mut().for_each(|member| member.absent = mask(forest.absent(member.step)));
+    group.reduced = mask(forest.rows(tree));
+    group.shape = Some(Box::new(shape));
 }

@@ -1,10 +1,15 @@
 //! Plans the launches of pending steps, and launches nothing.
 //!
-//! [`groups`] finds the steps that can be one program, and [`program`] writes that program. Groups of
-//! one level that are built alike share a launch, so a list stays a list.
+//! [`forest`] finds the steps that can be one program, [`groups`] what that runs over and stores, and
+//! [`program`] writes it. Groups of one level that are built alike share a launch, so a list stays a
+//! list.
 
+mod batch;
+mod forest;
 mod groups;
 mod program;
+mod space;
+mod trace;
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -13,16 +18,16 @@ use std::sync::Arc;
 use lru::LruCache;
 use opdock_base::Result;
 use rustc_hash::{FxBuildHasher, FxHashMap};
-use smallvec::SmallVec;
 
+pub(crate) use batch::Batch;
 pub(crate) use groups::MOST_OUTPUTS;
 pub(crate) use program::{Part, Target};
 
-use self::groups::FusionGroup;
+use self::batch::Placement;
+use self::groups::{FusionGroup, Member};
 use self::program::{Pattern, Stage};
 use crate::graph::{Graph, Liveness, Use};
 use crate::list::distinct;
-use crate::storage::Group;
 use crate::submit::lru;
 
 const CACHED_PATTERNS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
@@ -34,17 +39,6 @@ impl Default for Planner {
     fn default() -> Self {
         Self(lru(CACHED_PATTERNS))
     }
-}
-
-/// Independent fusion groups with one pattern. Each part is one launch for all of them.
-pub(crate) struct Batch {
-    pub(crate) parts: Arc<[Part]>,
-    /// The operators that asked for its steps, each once.
-    pub(crate) operators: Arc<[&'static str]>,
-    /// For each group in turn, its steps, and the slot of each of the pattern's operands.
-    steps: Vec<u32>,
-    slots: Vec<u32>,
-    count: usize,
 }
 
 impl Planner {
@@ -60,16 +54,20 @@ impl Planner {
         // A cheap key for a group's level and structure. It has indices into this graph's programs,
         // so it means nothing in the next graph.
         let mut indices: FxHashMap<Vec<u64>, usize> = FxHashMap::default();
-        let (mut key, mut slots) = (Vec::new(), Vec::new());
-        for group in groups::find(graph, liveness, steps) {
+        let (mut key, mut operands) = (Vec::new(), Vec::new());
+        for group in groups::find(graph, liveness, steps, target.max_row) {
             key.clear();
-            key.push(group.level.into());
+            key.extend([group.level, group.reduced, group.holds_rows.into()].map(u64::from));
             for member in &group.members {
                 let step = graph.step(member.step);
                 let operator = graph.caller(step).operator.as_ptr().addr() as u64;
                 key.extend([step.program.into(), operator, member.stored]);
-                key.extend(graph.operands(step).iter().map(|it| u64::from(number(&mut slots, it))));
+                let uses = graph.operands(step).iter();
+                key.extend(
+                    uses.map(|it| u64::from(number(&mut operands, graph, &group, member, it))),
+                );
             }
+            key.extend(broadcasts(&group, &operands).map(u64::from));
             let index = match indices.get(&key) {
                 Some(&index) => index,
                 None => {
@@ -77,10 +75,7 @@ impl Planner {
                     *indices.entry(key.clone()).or_insert(batches.len() - 1)
                 }
             };
-            let batch = &mut batches[index];
-            batch.steps.extend(group.members.iter().map(|member| member.step));
-            batch.slots.append(&mut slots);
-            batch.count += 1;
+            batches[index].push(group, &mut operands);
         }
         Ok(batches)
     }
@@ -92,68 +87,51 @@ impl Planner {
         group: &FusionGroup,
         target: &Target<'_>,
     ) -> Result<Batch> {
-        let (mut slots, mut stages) = (Vec::new(), Vec::new());
+        let (mut operands, mut stages) = (Vec::new(), Vec::new());
         for member in &group.members {
             let step = graph.step(member.step);
-            let mut numbered =
-                |uses: &[Use]| uses.iter().map(|it| number(&mut slots, it)).collect();
+            let mut numbered = |uses: &[Use]| {
+                uses.iter().map(|it| number(&mut operands, graph, group, member, it)).collect()
+            };
             let (inputs, outputs) = (numbered(graph.inputs(step)), numbered(graph.outputs(step)));
             let program = graph.program(step).clone();
             stages.push(Stage { program, inputs, outputs, stored: member.stored });
         }
+        let pattern = Pattern {
+            stages,
+            broadcasts: broadcasts(group, &operands).collect(),
+            reduced: group.reduced,
+            holds_rows: group.holds_rows,
+        };
         let operators =
             distinct(group.members.iter().map(|it| graph.caller(graph.step(it.step)).operator));
         let fuse = |pattern: &Pattern| pattern.fuse(target).map(Arc::from);
-        let parts = self.0.try_get_or_insert_with_key(Pattern(stages), fuse)?.clone();
-        Ok(Batch {
-            parts,
-            operators: operators.into(),
-            steps: Vec::new(),
-            slots: Vec::new(),
-            count: 0,
-        })
+        let parts = self.0.try_get_or_insert_with_key(pattern, fuse)?.clone();
+        Ok(Batch::new(parts, operators.into()))
     }
 }
 
-/// The number of an operand's slot among those of its group, to which it is added if it is new.
+/// The number of an operand among those of its group, to which it is added if it is new.
 #[inline]
-fn number(slots: &mut Vec<u32>, operand: &Use) -> u32 {
-    let known = slots.iter().position(|&known| known == operand.slot);
+fn number(
+    operands: &mut Vec<Placement>,
+    graph: &Graph,
+    group: &FusionGroup,
+    member: &Member,
+    operand @ &Use { slot, place, .. }: &Use,
+) -> u32 {
+    let broadcast = group.broadcast(graph, member, operand);
+    let known = operands.iter().position(|it| (it.slot, it.broadcast) == (slot, broadcast));
     known.unwrap_or_else(|| {
-        slots.push(operand.slot);
-        slots.len() - 1
+        operands.push(Placement { slot, place, broadcast });
+        operands.len() - 1
     }) as u32
 }
 
-impl Batch {
-    /// The steps and the slots of each group.
-    fn members(&self) -> impl Iterator<Item = (&[u32], &[u32])> {
-        let steps = self.steps.chunks(self.steps.len() / self.count);
-        steps.zip(self.slots.chunks(self.slots.len() / self.count))
-    }
-
-    /// The steps whose work one part's launch does.
-    pub(crate) fn steps(&self, part: &Part) -> impl Iterator<Item = u32> {
-        self.members().flat_map(|(steps, _)| &steps[part.stages.clone()]).copied()
-    }
-
-    /// The slots that one part's launch loads and stores.
-    pub(crate) fn slots(&self, part: &Part) -> impl Iterator<Item = u32> {
-        self.members().flat_map(|(_, slots)| part.operands.iter().map(|&at| slots[at as usize]))
-    }
-
-    /// The operands of one part's launch.
-    pub(crate) fn groups<'g>(&self, graph: &'g Graph, part: &Part) -> Vec<Group<'g>> {
-        let (mut groups, mut scalars) = (Vec::with_capacity(self.count), Vec::<u64>::new());
-        for (steps, slots) in self.members() {
-            scalars.clear();
-            steps.iter().for_each(|&step| scalars.extend(graph.scalars(graph.step(step))));
-            let operand = |&number: &u32| graph.slot(slots[number as usize]).operand();
-            let operands: SmallVec<_> = part.operands.iter().map(operand).collect();
-            let shape = operand(&part.operands[part.program.inputs().len()]).layout().shape();
-            let scalars = part.scalars.iter().map(|&index| scalars[index]).collect();
-            groups.push(Group::new(shape, operands, scalars));
-        }
-        groups
-    }
+/// How each operand is broadcast, if the program depends on that. That of an elementwise group of
+/// one shape does not, so the tensors of a list share a launch whatever their ranks.
+#[inline]
+fn broadcasts(group: &FusionGroup, operands: &[Placement]) -> impl Iterator<Item = u32> {
+    let matters = group.reduced != 0 || group.shape.is_some();
+    operands[..if matters { operands.len() } else { 0 }].iter().map(|it| it.broadcast)
 }

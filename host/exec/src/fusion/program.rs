@@ -1,16 +1,25 @@
-//! Makes one program of a fusion group's programs, which computes the very same bits.
+//! Makes one program of a fusion group's programs, or as few as the driver allows.
 
 use std::ops::Range;
 
-use opdock_base::program::{Expr, Graph, Store, Traced};
-use opdock_base::{Result, Scalar};
-use opdock_plugin::program::{Input, Instruction, Opcode, Program};
-use rustc_hash::FxHashMap;
+use opdock_base::Result;
+use opdock_base::program::{Compiled, Graph, Store, Traced};
 use smallvec::SmallVec;
+
+use super::trace::{Stored, Trace};
 
 /// The structure of a fusion group: all that its fused program depends on.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Pattern(pub(super) Vec<Stage>);
+pub(super) struct Pattern {
+    pub(super) stages: Vec<Stage>,
+    /// For each operand, a bit for each dimension along which it stays put. It is empty for an
+    /// elementwise group of one shape.
+    pub(super) broadcasts: Vec<u32>,
+    /// A bit for each dimension that it reduces.
+    pub(super) reduced: u32,
+    /// The driver holds its rows in a row program.
+    pub(super) holds_rows: bool,
+}
 
 /// One step, with its operands numbered as they first appear in the group.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -36,8 +45,19 @@ pub(crate) struct Part {
 pub(crate) struct Target<'a> {
     /// It may fuse a multiplication with an addition, and so drop the product's rounding.
     pub(crate) contracts: bool,
+    /// The longest row of its row programs, or 0.
+    pub(crate) max_row: i64,
     /// Whether it runs a program as it is.
     pub(crate) takes: &'a dyn Fn(&Traced) -> Result<bool>,
+}
+
+/// What becomes of some stages.
+enum Fused {
+    Part(Part),
+    /// Nothing that they compute is needed.
+    Unneeded,
+    /// No one program stores all that they must.
+    Impossible,
 }
 
 impl Pattern {
@@ -45,154 +65,99 @@ impl Pattern {
     /// so one that lacks the rounding barrier gets a cut wherever a barrier would stand.
     pub(super) fn fuse(&self, target: &Target<'_>) -> Result<Vec<Part>> {
         // A step on its own keeps its very program, which the caches then find by its address.
-        if let [Stage { program, inputs, outputs, stored }] = &self.0[..]
+        if let [Stage { outputs, stored, .. }] = &self.stages[..]
             && stored.count_ones() as usize == outputs.len()
         {
-            let operands = inputs.iter().chain(outputs).copied().collect();
-            let scalars = (0..program.scalar_count()).collect();
-            return Ok(vec![Part { program: program.clone(), stages: 0..1, operands, scalars }]);
+            return Ok(vec![self.unfused(0)]);
         }
         let (mut parts, mut start) = (Vec::<Part>::new(), 0);
-        while start < self.0.len() {
-            for end in (start + 1..=self.0.len()).rev() {
-                let part = self.part(start..end, target.contracts)?;
-                let fused = part.as_ref().filter(|_| end > start + 1);
-                if fused.map_or(Ok(true), |part| (target.takes)(&part.program))? {
-                    // Stages of which nothing was stored count as done with the next part.
-                    let stages = parts.last().map_or(0, |last| last.stages.end)..end;
-                    parts.extend(part.map(|part| Part { stages, ..part }));
-                    start = end;
-                    break;
-                }
+        while start < self.stages.len() {
+            for end in (start + 1..=self.stages.len()).rev() {
+                let part = match self.part(start..end, target.contracts)? {
+                    Fused::Unneeded => None,
+                    Fused::Part(part) if (target.takes)(&part.program)? => Some(part),
+                    _ if end == start + 1 => Some(self.unfused(start)),
+                    _ => continue,
+                };
+                // Stages of which nothing was stored count as done with the next part.
+                let stages = parts.last().map_or(0, |last| last.stages.end)..end;
+                parts.extend(part.map(|part| Part { stages, ..part }));
+                start = end;
+                break;
             }
         }
         Ok(parts)
     }
 
-    /// The one program for these stages, unless nothing that they compute is needed.
-    fn part(&self, range: Range<usize>, contracts: bool) -> Result<Option<Part>> {
-        let (stages, later) = (&self.0[range.clone()], &self.0[range.end..]);
-        let earlier_scalars = self.0[..range.start].iter().map(|it| it.program.scalar_count());
+    fn first_scalar(&self, stage: usize) -> usize {
+        self.stages[..stage].iter().map(|it| it.program.scalar_count()).sum()
+    }
+
+    /// One stage as it is.
+    fn unfused(&self, index: usize) -> Part {
+        let Stage { program, inputs, outputs, .. } = &self.stages[index];
+        Part {
+            program: program.clone(),
+            stages: index..index + 1,
+            operands: inputs.iter().chain(outputs).copied().collect(),
+            scalars: (self.first_scalar(index)..).take(program.scalar_count()).collect(),
+        }
+    }
+
+    fn part(&self, range: Range<usize>, contracts: bool) -> Result<Fused> {
+        let (stages, later) = (&self.stages[range.clone()], &self.stages[range.end..]);
         let graph = Graph::with_fixed_literals();
-        let mut trace = Trace {
-            graph: &graph,
-            contracts,
-            written: FxHashMap::default(),
-            loaded: FxHashMap::default(),
-            inputs: Vec::new(),
-            scalars: Vec::new(),
-            first_scalar: earlier_scalars.sum(),
-        };
-        let mut stores: Vec<(u32, Store<'_>)> = Vec::new();
-        for stage in stages {
-            let values = trace.run(stage);
-            let outputs = stage.program.outputs().iter().zip(&stage.outputs);
-            for (bit, (output, &place)) in outputs.enumerate() {
-                let Value { expr, is_product } = values[output.value as usize];
-                let is_product = is_product && !output.dtype.is_narrow();
-                trace
-                    .written
-                    .insert(place, Value { expr: expr.round_to(output.dtype), is_product });
-                stores.retain(|(earlier, _)| *earlier != place);
-                if stage.stored >> bit & 1 == 1 || later.iter().any(|it| it.inputs.contains(&place))
-                {
-                    stores.push((place, Store::new(expr, output.dtype)));
+        let mut trace = Trace::new(&graph, contracts, self.first_scalar(range.start));
+        let mut needed: Vec<(u32, Stored<'_>, _)> = Vec::new();
+        for Stage { program, inputs, outputs, stored } in stages {
+            let values = trace.append(program, inputs, outputs);
+            for (bit, (&place, value)) in outputs.iter().zip(values).enumerate() {
+                needed.retain(|(earlier, ..)| *earlier != place);
+                if stored >> bit & 1 == 1 || later.iter().any(|it| it.inputs.contains(&place)) {
+                    needed.push((place, value, program.outputs()[bit].dtype));
                 }
             }
         }
-        if stores.is_empty() {
-            return Ok(None);
+        if needed.is_empty() {
+            return Ok(Fused::Unneeded);
         }
-        let (outputs, stores): (Vec<_>, Vec<_>) = stores.into_iter().unzip();
-        let compiled = graph.finish(&stores)?;
+        // If only first reductions are stored, the program need not hold its rows.
+        let totals = needed.iter().map(|&(place, Stored { total, .. }, dtype)| {
+            let (reduction, value) = total.filter(|_| !trace.inputs.contains(&place))?;
+            Some(Store { value, dtype, reduction: Some(reduction) })
+        });
+        let stores = totals.collect::<Option<Vec<_>>>().unwrap_or_else(|| {
+            needed.iter().map(|&(_, stored, dtype)| Store::new(stored.value, dtype)).collect()
+        });
+        let mut compiled = graph.finish(&stores)?;
+        compiled.mark_row_inputs(|input| {
+            self.broadcast(trace.inputs[input]) & self.reduced == self.reduced
+        })?;
+        let outputs = Vec::from_iter(needed.iter().map(|&(place, ..)| place));
+        if !self.can_store(&compiled, &outputs) {
+            return Ok(Fused::Impossible);
+        }
         let inputs = compiled.inputs.iter().map(|&input| trace.inputs[input]);
-        Ok(Some(Part {
+        Ok(Fused::Part(Part {
             stages: range,
             operands: inputs.chain(outputs).collect(),
             scalars: compiled.scalar_sources.iter().map(|&scalar| trace.scalars[scalar]).collect(),
             program: compiled.program,
         }))
     }
-}
 
-/// Whether a compiler could carry a product unrounded through this instruction, to an addition.
-fn passes_products(opcode: Opcode) -> bool {
-    matches!(opcode, Opcode::Neg | Opcode::Abs | Opcode::Select | Opcode::Cast)
-}
-
-/// For each instruction, whether its value reaches a floating-point addition or subtraction.
-fn summed(program: &Program) -> Vec<bool> {
-    let mut summed = vec![false; program.instructions().len()];
-    for (id, instruction) in program.instructions().iter().enumerate().rev() {
-        let Instruction { opcode, ty, .. } = *instruction;
-        let sums =
-            matches!(opcode, Opcode::Add | Opcode::Sub) || (summed[id] && passes_products(opcode));
-        if sums && ty.is_float() {
-            instruction.operands().iter().for_each(|&operand| summed[operand as usize] = true);
-        }
-    }
-    summed
-}
-
-#[derive(Clone, Copy)]
-struct Value<'g> {
-    expr: Expr<'g>,
-    /// It may be a floating-point product that nothing has rounded yet.
-    is_product: bool,
-}
-
-struct Trace<'g> {
-    graph: &'g Graph,
-    contracts: bool,
-    /// What each operand would hold by now, rounded to its dtype as if it had been stored.
-    written: FxHashMap<u32, Value<'g>>,
-    loaded: FxHashMap<(u32, Input), Expr<'g>>,
-    /// The group's number for each input and scalar of the graph.
-    inputs: Vec<u32>,
-    scalars: Vec<usize>,
-    /// The group's number for the first scalar of the next stage.
-    first_scalar: usize,
-}
-
-impl<'g> Trace<'g> {
-    /// Appends a stage, and gives the value of each of its instructions.
-    fn run(&mut self, Stage { program, inputs, .. }: &Stage) -> Vec<Value<'g>> {
-        let mut values: Vec<Value<'g>> = Vec::new();
-        let rounded = |expr| Value { expr, is_product: false };
-        for (instruction, is_summed) in program.instructions().iter().zip(summed(program)) {
-            let Instruction { opcode, ty, immediate, .. } = *instruction;
-            let index = immediate as usize;
-            values.push(match opcode {
-                Opcode::Input => match self.written.get(&inputs[index]).copied() {
-                    // Run on its own, the earlier stage would have rounded its product to store it.
-                    Some(Value { expr, is_product: true }) if is_summed && self.contracts => {
-                        rounded(self.graph.push(Opcode::Barrier, ty, &[expr], 0))
-                    }
-                    Some(forwarded) => forwarded,
-                    None => rounded(self.load(inputs[index], program.inputs()[index])),
-                },
-                Opcode::Scalar => {
-                    self.scalars.push(self.first_scalar + index);
-                    rounded(self.graph.scalar(Scalar::Int(0), ty))
-                }
-                _ => {
-                    let operands = instruction.operands().iter().map(|&id| values[id as usize]);
-                    let passed =
-                        passes_products(opcode) && operands.clone().any(|it| it.is_product);
-                    let operands: Vec<_> = operands.map(|operand| operand.expr).collect();
-                    let expr = self.graph.push(opcode, ty, &operands, immediate);
-                    Value { expr, is_product: ty.is_float() && (opcode == Opcode::Mul || passed) }
-                }
-            });
-        }
-        self.first_scalar += program.scalar_count();
-        values
+    fn broadcast(&self, operand: u32) -> u32 {
+        self.broadcasts.get(operand as usize).copied().unwrap_or(0)
     }
 
-    fn load(&mut self, place: u32, input: Input) -> Expr<'g> {
-        *self.loaded.entry((place, input)).or_insert_with(|| {
-            self.inputs.push(place);
-            self.graph.input(input.kind, input.dtype)
-        })
+    /// Whether each output has the shape in which the program gives its value.
+    fn can_store(&self, compiled: &Compiled, outputs: &[u32]) -> bool {
+        let mut broadcasts = outputs.iter().map(|&output| self.broadcast(output));
+        if !compiled.program.is_row_program() {
+            return broadcasts.all(|own| own == self.broadcast(outputs[0]));
+        }
+        let given = compiled.outputs_per_row().into_iter();
+        self.holds_rows
+            && broadcasts.eq(given.map(|per_row| if per_row { self.reduced } else { 0 }))
     }
 }

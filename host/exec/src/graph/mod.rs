@@ -1,12 +1,15 @@
 //! The dependency graph of a device's pending work.
 //!
 //! A *step* is one run of a program, such as one entry of a list. Its operands are *slots*, one for
-//! each distinct view. A step depends on the earlier steps that write a slot it uses, or that read
-//! one it writes. Two slots of one storage never share a byte that either writes: when a view would
+//! the views that visit the same elements in the same [`order`]. A step depends on the earlier steps
+//! that write a slot it uses, or that read one it writes.
+//!
+//! Two slots of one storage never share a byte that either writes: when a view would
 //! break that, a *fence* retires all the storage's slots, and every later use comes after all
 //! earlier ones. So adding a step takes logarithmic time, however many views a storage has.
 
 mod liveness;
+mod order;
 mod record;
 mod regions;
 
@@ -18,6 +21,7 @@ use opdock_base::program::Traced;
 use rustc_hash::FxHashMap;
 
 pub(crate) use liveness::Liveness;
+pub(crate) use order::runs;
 
 use self::regions::Regions;
 use crate::caller::Caller;
@@ -36,6 +40,7 @@ pub(crate) struct Graph {
     pub(crate) fences: Vec<Vec<u32>>,
     dependencies: Vec<Dependency>,
     scalars: Vec<u64>,
+    extents: Vec<i64>,
     programs: Vec<Traced>,
     program_indices: FxHashMap<Traced, u32>,
 }
@@ -53,17 +58,21 @@ pub(crate) struct Step {
     /// Indices into `uses`: the inputs, and directly after them the outputs.
     pub(crate) inputs: Range<u32>,
     pub(crate) outputs: Range<u32>,
+    /// A bit for each dimension of several elements that it reduces.
+    pub(crate) reduced: u32,
+    /// A bit for each dimension that cannot merge with the next inner one.
+    pub(crate) breaks: u32,
+    /// Indices into `extents`.
+    shape: Range<u32>,
     scalars: Range<u32>,
     dependencies: Range<u32>,
 }
 
-/// What a step must come after, and what that allows.
+/// What a step must come after.
 #[derive(Clone, Copy)]
 pub(crate) enum Dependency {
-    /// Each element depends only on the same element of that step, so the two can be one program.
-    Elementwise(u32),
-    /// That step must have finished.
-    Whole(u32),
+    /// One of its operands has the slot of an earlier step's. Both are indices into `uses`.
+    Operand { earlier: u32, own: u32 },
     /// All the steps before that fence must have finished.
     Fence(u32),
 }
@@ -71,13 +80,15 @@ pub(crate) enum Dependency {
 /// One operand of one step.
 pub(crate) struct Use {
     pub(crate) slot: u32,
+    /// The slot that holds its very view: `slot` itself, or one that only reshapes that.
+    pub(crate) place: u32,
     pub(crate) step: u32,
     /// For an input, the output whose value it reads, if a pending step writes that.
     pub(crate) source: Option<u32>,
     /// For an input, the one before it that reads the same value.
     earlier_reader: Option<u32>,
-    /// It has another shape than its step.
-    is_broadcast: bool,
+    /// A bit for each dimension of its step along which it stays put.
+    pub(crate) broadcast: u32,
 }
 
 pub(crate) struct Slot {
@@ -95,7 +106,7 @@ pub(crate) struct Slot {
     is_retired: bool,
 }
 
-enum Place {
+pub(crate) enum Place {
     View(View),
     Position(Box<Layout>),
     /// Every step that uses its storage has run, and the graph has let go of it.
@@ -115,19 +126,39 @@ fn indices(range: &Range<u32>) -> Range<usize> {
     range.start as usize..range.end as usize
 }
 
-impl Slot {
+impl Place {
+    /// A view's storage in another layout, or with no view, a position.
+    pub(crate) fn new(view: Option<&View>, layout: Layout) -> Self {
+        match view {
+            Some(view) => Self::View(view.with_layout(layout)),
+            None => Self::Position(layout.into()),
+        }
+    }
+
     #[inline]
-    pub(crate) fn view(&self) -> Option<&View> {
-        if let Place::View(view) = &self.place { Some(view) } else { None }
+    fn view(&self) -> Option<&View> {
+        if let Self::View(view) = self { Some(view) } else { None }
     }
 
     #[inline]
     pub(crate) fn operand(&self) -> Operand<'_> {
-        match &self.place {
-            Place::View(view) => view.into(),
-            Place::Position(layout) => Operand::position(layout),
-            Place::Released => unreachable!("a storage is released after its last step"),
+        match self {
+            Self::View(view) => view.into(),
+            Self::Position(layout) => Operand::position(layout),
+            Self::Released => unreachable!("a storage is released after its last step"),
         }
+    }
+}
+
+impl Slot {
+    #[inline]
+    pub(crate) fn view(&self) -> Option<&View> {
+        self.place.view()
+    }
+
+    #[inline]
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        self.place.operand()
     }
 }
 
@@ -169,6 +200,11 @@ impl Graph {
     }
 
     #[inline]
+    pub(crate) fn shape(&self, step: &Step) -> &[i64] {
+        &self.extents[indices(&step.shape)]
+    }
+
+    #[inline]
     pub(crate) fn scalars(&self, step: &Step) -> &[u64] {
         &self.scalars[indices(&step.scalars)]
     }
@@ -189,6 +225,13 @@ impl Graph {
         self.slot(self.storages.get(storage as usize)?.latest_slot).view().map(View::storage)
     }
 
+    /// The index of a view's storage, if it is tracked.
+    #[inline]
+    fn index_of(&self, view: &View) -> Option<u32> {
+        let index = view.storage().graph_index();
+        self.storage(index).is_some_and(|it| Arc::ptr_eq(it, view.storage())).then_some(index)
+    }
+
     /// Lets go of a storage, which frees its buffer if nobody else holds it.
     pub(crate) fn release(&mut self, storage: u32) {
         let mut next = Some(self.storages[storage as usize].latest_slot);
@@ -207,6 +250,7 @@ impl Graph {
         self.fences.clear();
         self.dependencies.clear();
         self.scalars.clear();
+        self.extents.clear();
         self.programs.clear();
         self.program_indices.clear();
     }

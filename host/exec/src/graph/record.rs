@@ -2,10 +2,10 @@
 
 use std::iter::successors;
 use std::ops::Range;
-use std::sync::Arc;
 
 use opdock_base::program::Traced;
 
+use super::order::{Motion, is_same_order};
 use super::regions::{Access, Region, Regions};
 use super::{Call, Dependency, Graph, Place, Slot, Step, Tracked, Use, indices};
 use crate::caller::Caller;
@@ -18,8 +18,8 @@ impl Graph {
         self.program_indices.contains_key(program)
     }
 
-    /// Adds the steps of one call, none of which reduces. Unless its list `is_ordered`, no step
-    /// writes an element that another touches.
+    /// Adds the steps of one call. Unless its list `is_ordered`, no step writes an element that
+    /// another touches.
     pub(crate) fn push<'l, 'a: 'l>(
         &mut self,
         caller: &Caller<'_>,
@@ -35,8 +35,14 @@ impl Graph {
                 self.programs.len() as u32 - 1
             });
             for group in groups {
-                let step = self.steps.len() as u32;
-                if self.push_step(index, program.inputs().len(), group, write) >= Some(first) {
+                let (step, inputs) = (self.steps.len() as u32, program.inputs().len());
+                // The entries of a long list stay alike, and are not worth the search.
+                let aligned = (groups.len() == 1).then(|| self.aligned(program, group)).flatten();
+                let latest = match aligned {
+                    Some(permuted) => self.push_step(index, inputs, &permuted.group(group), write),
+                    None => self.push_step(index, inputs, group, write),
+                };
+                if latest >= Some(first) {
                     self.calls.push(Call { caller, steps: first..step });
                     first = step;
                 }
@@ -59,30 +65,42 @@ impl Graph {
         let (first_use, first_dependency) =
             (self.uses.len() as u32, self.dependencies.len() as u32);
         // All slots are found first, so that a fence holds only earlier steps.
-        let (rank, numel) = (group.shape.len(), group.numel());
+        let (numel, (reduced, mut breaks)) = (group.numel(), rows_of(group));
         for (index, operand) in group.operands.iter().enumerate() {
             let layout = operand.layout();
-            let slot = match operand.view() {
+            let (slot, place) = match operand.view() {
                 Some(view) => {
                     self.find_slot(view, if index < inputs { Access::Read } else { write })
                 }
-                None => self.add_slot(Place::Position(layout.clone().into()), None),
+                None => own_place(self.add_slot(Place::Position(layout.clone().into()), None)),
             };
-            let is_broadcast = index < inputs && (layout.rank(), layout.numel()) != (rank, numel);
-            self.uses.push(Use { slot, step, source: None, earlier_reader: None, is_broadcast });
+            let motion @ Motion { broadcast, .. } = Motion::of(layout, group.shape, numel);
+            breaks |= motion.breaks;
+            self.uses.push(Use {
+                slot,
+                place,
+                step,
+                source: None,
+                earlier_reader: None,
+                broadcast,
+            });
         }
         let (first_output, end, mut latest) =
             (first_use + inputs as u32, self.uses.len() as u32, None);
         for index in first_use..end {
             latest = latest.max(self.link(index, index >= first_output));
         }
-        let first_scalar = self.scalars.len() as u32;
+        let (first_scalar, first_extent) = (self.scalars.len() as u32, self.extents.len() as u32);
+        self.extents.extend(group.shape.iter().copied());
         self.scalars.extend(group.scalars.iter().copied());
         self.steps.push(Step {
             call: 0,
             program,
             inputs: first_use..first_output,
             outputs: first_output..end,
+            reduced,
+            breaks,
+            shape: first_extent..self.extents.len() as u32,
             scalars: first_scalar..self.scalars.len() as u32,
             dependencies: first_dependency..self.dependencies.len() as u32,
         });
@@ -96,25 +114,24 @@ impl Graph {
     #[inline]
     fn link(&mut self, index: u32, write: bool) -> Option<u32> {
         let Self { uses, slots, storages, fences, dependencies, .. } = self;
-        let Use { slot, step, is_broadcast, .. } = uses[index as usize];
+        let Use { slot, step, .. } = uses[index as usize];
         let slot = &mut slots[slot as usize];
         storages[slot.storage? as usize].last_step = step;
         let (source, mut reader, mut latest) = (slot.last_value, slot.last_reader, None);
-        let mut depend = |earlier: u32, is_broadcast: bool| {
-            if earlier != step {
-                latest = latest.max(Some(earlier));
-                let on = if is_broadcast { Dependency::Whole } else { Dependency::Elementwise };
-                dependencies.push(on(earlier));
+        let mut depend = |earlier: u32, its_step: u32| {
+            if its_step != step {
+                latest = latest.max(Some(its_step));
+                dependencies.push(Dependency::Operand { earlier, own: index });
             }
         };
         // A reader comes after the writer already, and so does whatever comes after the reader.
         let is_ordered_by_reader = write && reader.is_some();
         if let Some(value) = source.filter(|_| !is_ordered_by_reader) {
-            depend(uses[value as usize].step, is_broadcast);
+            depend(value, uses[value as usize].step);
         }
         if write {
-            while let Some(input) = reader.map(|at| &uses[at as usize]) {
-                depend(input.step, input.is_broadcast);
+            while let Some((at, input)) = reader.map(|at| (at, &uses[at as usize])) {
+                depend(at, input.step);
                 reader = input.earlier_reader;
             }
             (slot.last_value, slot.last_reader) = (Some(index), None);
@@ -129,11 +146,11 @@ impl Graph {
         latest
     }
 
+    /// The slot of a view, and the one that holds that very view.
     #[inline]
-    fn find_slot(&mut self, view: &View, access: Access) -> u32 {
-        let mut index = view.storage().graph_index();
-        if !self.storage(index).is_some_and(|storage| Arc::ptr_eq(storage, view.storage())) {
-            index = self.storages.len() as u32;
+    fn find_slot(&mut self, view: &View, access: Access) -> (u32, u32) {
+        let Some(index) = self.index_of(view) else {
+            let index = self.storages.len() as u32;
             view.storage().set_graph_index(index);
             let regions = Regions::default();
             self.storages.push(Tracked {
@@ -143,25 +160,32 @@ impl Graph {
                 fence: None,
                 regions,
             });
-            return self.add_region(view, index, view.byte_span(), access, false);
-        }
+            return own_place(self.add_region(view, index, view.byte_span(), access, false));
+        };
         let slots = &self.slots;
+        let is_own =
+            |slot: u32| slots[slot as usize].view().is_some_and(|own| own.reads_like(view));
         let serves = |region: &Region| {
             (!region.is_joined || [access, region.access] == [Access::Read; 2])
-                && slots[region.slot as usize].view().is_some_and(|own| own.reads_like(view))
+                && (is_own(region.slot)
+                    || slots[region.slot as usize].view().is_some_and(|it| is_same_order(it, view)))
         };
         let regions = &mut self.storages[index as usize].regions;
         if !regions.latest.as_ref().is_some_and(serves) {
             let bytes = view.byte_span();
             let mut overlapping = regions.take_overlapping(&bytes);
             if !matches!(&overlapping[..], [only] if serves(only)) {
-                return self.add_beside(view, index, &overlapping, access);
+                return own_place(self.add_beside(view, index, &overlapping, access));
             }
             regions.latest = overlapping.pop();
         }
         let region = regions.latest.as_mut().expect("a region serves the view");
         region.access = if access == Access::Read { region.access } else { access };
-        region.slot
+        let slot = region.slot;
+        (
+            slot,
+            if is_own(slot) { slot } else { self.add_slot(Place::View(view.clone()), Some(index)) },
+        )
     }
 
     /// Adds a slot in place of the regions that its view overlaps.
@@ -193,9 +217,8 @@ impl Graph {
         is_joined: bool,
     ) -> u32 {
         let slot = self.add_slot(Place::View(view.clone()), Some(storage));
-        let tracked = &mut self.storages[storage as usize];
-        (tracked.latest_slot, tracked.slot_count) = (slot, tracked.slot_count + 1);
-        tracked.regions.latest = Some(Region { bytes, slot, access, is_joined });
+        self.storages[storage as usize].regions.latest =
+            Some(Region { bytes, slot, access, is_joined });
         slot
     }
 
@@ -211,7 +234,11 @@ impl Graph {
             fence: tracked.and_then(|it| it.fence),
             is_retired: false,
         });
-        self.slots.len() as u32 - 1
+        let slot = self.slots.len() as u32 - 1;
+        if let Some(tracked) = storage.map(|storage| &mut self.storages[storage as usize]) {
+            (tracked.latest_slot, tracked.slot_count) = (slot, tracked.slot_count + 1);
+        }
+        slot
     }
 
     /// Retires a storage's slots. Its later ones come after every step that has used those.
@@ -241,4 +268,22 @@ impl Graph {
         storages.dedup();
         storages.into_iter().for_each(|storage| self.add_fence(storage));
     }
+}
+
+#[inline]
+fn own_place(slot: u32) -> (u32, u32) {
+    (slot, slot)
+}
+
+/// The dimensions of several elements that a group reduces, and those where its rows begin or end.
+#[inline]
+fn rows_of(group: &Group<'_>) -> (u32, u32) {
+    let (mut reduced, mut breaks, mut inner) = (0, 0, None);
+    let dims = if group.reduced == 0 { 0..0 } else { 0..group.shape.len() };
+    for dim in dims.rev().filter(|&dim| group.shape[dim] > 1) {
+        let reduces = group.reduces(dim);
+        reduced |= u32::from(reduces) << dim;
+        breaks |= u32::from(inner.replace(reduces) == Some(!reduces)) << dim;
+    }
+    (reduced, breaks)
 }

@@ -62,7 +62,8 @@ impl Run<'_> {
             let prepared = || self.executor.check_runs(&Caller::deferred(&operators), program);
             Ok(claim.takes_whole(program) && or_declined(prepared())?.is_ok())
         };
-        let target = Target { contracts: !claim.info.never_contracts, takes: &takes };
+        let max_row = claim.info.max_row.map_or(0, |most| most.try_into().unwrap_or(i64::MAX));
+        let target = Target { contracts: !claim.info.never_contracts, max_row, takes: &takes };
         let batches = planner.plan(self.graph, &self.liveness, self.graph.steps_of(calls), &target);
         batches.unwrap_or_else(|error| {
             let callers = self.graph.calls[calls.clone()].iter().map(|call| call.caller.operator);
@@ -78,9 +79,9 @@ impl Run<'_> {
         let _scope =
             executor.settings().observer.enter(executor.device(), Scope::Fused(&batch.operators));
         for part in batch.parts.iter() {
-            let launched =
-                executor.launch_whole(caller, &part.program, &batch.groups(self.graph, part));
-            match launched {
+            let launch =
+                |groups: &[Group<'_>]| executor.launch_whole(caller, &part.program, groups);
+            match batch.with_groups(self.graph, part, launch) {
                 Ok(()) => batch.steps(part).for_each(|step| self.liveness.finish(self.graph, step)),
                 // If the launch had begun, it has poisoned its outputs, so no step can run again.
                 Err(Stop::Failed(error @ Error::Driver { .. })) => {
@@ -156,7 +157,8 @@ impl Run<'_> {
                 continue;
             }
             let step = self.graph.step(index);
-            for slot in self.graph.outputs(step).iter().map(|output| self.graph.slot(output.slot)) {
+            for slot in self.graph.outputs(step).iter().map(|output| self.graph.slot(output.place))
+            {
                 if let (Some(view), Some(storage)) = (slot.view(), slot.storage) {
                     let held = self.liveness.is_held(storage);
                     failures.abandon(self.graph.caller(step), view, held, &cause);
@@ -168,20 +170,21 @@ impl Run<'_> {
 }
 
 fn views<'g>(graph: &'g Graph, operands: &'g [Use]) -> impl Iterator<Item = &'g View> {
-    operands.iter().filter_map(|operand| graph.slot(operand.slot).view())
+    operands.iter().filter_map(|operand| graph.slot(operand.place).view())
 }
 
 /// The operands of steps that run unfused.
 fn groups<'g>(graph: &'g Graph, steps: &[u32]) -> Vec<Group<'g>> {
     let mut groups = Vec::with_capacity(steps.len());
     for step in steps.iter().map(|&step| graph.step(step)) {
-        let group = groups.push_mut(Group::new(&[], SmallVec::new(), SmallVec::new()));
+        let group =
+            groups.push_mut(Group::new(graph.shape(step), SmallVec::new(), SmallVec::new()));
+        group.reduced = step.reduced;
         graph.scalars(step).iter().for_each(|&scalar| group.scalars.push(scalar));
-        for operand in graph.operands(step).iter().map(|it| graph.slot(it.slot).operand()) {
-            // The last operand is an output, which has the step's shape.
-            group.shape = operand.layout().shape();
-            group.operands.push(operand);
-        }
+        graph
+            .operands(step)
+            .iter()
+            .for_each(|it| group.operands.push(graph.slot(it.place).operand()));
     }
     groups
 }
