@@ -180,6 +180,10 @@ impl Pool {
         self.stock.lock().usage[self.side as usize].bytes
     }
 
+    pub(crate) fn peak_bytes(&self) -> usize {
+        self.stock.lock().usage[self.side as usize].peak_bytes
+    }
+
     pub(crate) fn reset_peak(&self) {
         let usage = &mut self.stock.lock().usage[self.side as usize];
         usage.peak_bytes = usage.bytes;

@@ -156,6 +156,24 @@ fn fusion_adds_at_most_64_mib_to_the_peak() {
     }
 }
 
+#[test]
+fn fusion_may_use_as_much_memory_as_has_been_in_use_before() -> Result<()> {
+    let device = Runtime::new().device("cpu")?;
+    let allocated = |bytes: usize| Tensor::empty(&device, &[bytes as i64], DType::U8);
+    // Fused, both results need their buffers while the operand still has its own.
+    let launches = || -> Result<u64> {
+        let (operand, before) = (allocated(40 * MIB)?, device.counters().launches);
+        let first = operand.neg()?;
+        drop(operand);
+        let _second = first.neg()?;
+        Ok(device.counters().launches - before)
+    };
+    assert_eq!(launches()?, 2);
+    allocated(120 * MIB)?;
+    assert_eq!(launches()?, 1);
+    Ok(())
+}
+
 /// The reference under another name, so that it fuses. It keeps every product of f32s unrounded,
 /// as a driver that contracts does.
 pub(crate) fn contracting(has_barrier: bool) -> Device {

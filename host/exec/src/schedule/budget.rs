@@ -7,13 +7,17 @@ use rustc_hash::FxHashMap;
 
 use crate::fusion::Batch;
 use crate::graph::{Graph, Liveness};
-use crate::pool::size_class;
+use crate::pool::{Pool, size_class};
 
 /// Half of the 64 MiB that deferral may add. The small uploads that overtake it have the rest.
 const MARGIN_BYTES: i64 = 32 << 20;
 
-/// The most bytes that may be in use while one graph runs, if it could need that many at all.
-pub(super) struct Budget(Option<i64>);
+/// For the run of one graph.
+pub(super) struct Budget<'a> {
+    pool: &'a Pool,
+    /// The most bytes that may be in use, if the graph could need that many at all.
+    most: Option<i64>,
+}
 
 /// The bytes that a storage takes, and whether it has them already.
 fn footprint(graph: &Graph, storage: u32) -> (i64, bool) {
@@ -22,17 +26,17 @@ fn footprint(graph: &Graph, storage: u32) -> (i64, bool) {
         .map_or((0, true), |it| (size_class(it.bytes()) as i64, it.is_allocated()))
 }
 
-impl Budget {
-    /// For a graph of which nothing has run or been released, with that many bytes in use.
-    pub(super) fn new(graph: &Graph, liveness: &Liveness, in_use: impl FnOnce() -> usize) -> Self {
+impl<'a> Budget<'a> {
+    /// For a graph of which nothing has run or been released.
+    pub(super) fn new(graph: &Graph, liveness: &Liveness, pool: &'a Pool) -> Self {
         let footprints = (0..graph.storages.len() as u32).map(|it| footprint(graph, it));
         let lacking = footprints.filter(|(_, is_allocated)| !is_allocated).map(|(bytes, _)| bytes);
         if graph.calls.len() == 1 || lacking.fold(0, i64::saturating_add) <= MARGIN_BYTES {
-            return Self(None);
+            return Self { pool, most: None };
         }
         // Run at once, a call has all its operands until it ends. A temporary lives at least until
         // its last use, so the true peak is no lower than this.
-        let mut used = in_use() as i64;
+        let mut used = pool.bytes_in_use() as i64;
         let (mut peak, mut is_counted) = (used, vec![false; graph.storages.len()]);
         let mut ended = Vec::new();
         for call in &graph.calls {
@@ -58,19 +62,14 @@ impl Budget {
                 .drain(..)
                 .for_each(|storage| used = used.saturating_sub(footprint(graph, storage).0));
         }
-        Self(Some(peak.saturating_add(MARGIN_BYTES)))
+        // What has been in use before does not raise the peak.
+        Self { pool, most: Some(peak.saturating_add(MARGIN_BYTES).max(pool.peak_bytes() as i64)) }
     }
 
-    /// Whether these launches stay within it, starting with that many bytes in use.
-    pub(super) fn admits(
-        &self,
-        graph: &Graph,
-        liveness: &Liveness,
-        batches: &[Batch],
-        in_use: impl FnOnce() -> usize,
-    ) -> bool {
-        let Some(most) = self.0 else { return true };
-        let mut used = in_use() as i64;
+    /// Whether these launches stay within it, if they start now.
+    pub(super) fn admits(&self, graph: &Graph, liveness: &Liveness, batches: &[Batch]) -> bool {
+        let Some(most) = self.most else { return true };
+        let mut used = self.pool.bytes_in_use() as i64;
         // For each storage that has been touched: whether it is allocated, and its remaining uses.
         let mut states: FxHashMap<u32, (bool, u32)> = FxHashMap::default();
         let initial =

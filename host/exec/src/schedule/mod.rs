@@ -24,24 +24,16 @@ use crate::storage::{Group, View};
 
 /// Runs every step whose results anyone can see. Errors go to the executor's record of failure.
 pub(crate) fn run(graph: &mut Graph, planner: &mut Planner, executor: &Executor) {
-    let in_use = || executor.submitter.pool.bytes_in_use();
     let liveness = Liveness::new(graph);
-    let budget = Budget::new(graph, &liveness, in_use);
+    let budget = Budget::new(graph, &liveness, &executor.submitter.pool);
     liveness.release_unused(graph);
 
     let count = graph.calls.len();
     let mut run = Run { graph, liveness, executor };
     let (mut first, mut length) = (0, count);
     while first < count {
-        let calls = first..count.min(first + length);
-        if calls.len() > 1 {
-            let batches = run.plan(planner, &calls);
-            if !budget.admits(run.graph, &run.liveness, &batches, in_use) {
-                length = calls.len() / 2;
-                continue;
-            }
-            batches.iter().all(|batch| run.launch_fused(batch));
-        }
+        let (calls, batches) = run.plan_within(&budget, planner, first..count.min(first + length));
+        batches.iter().all(|batch| run.launch_fused(batch));
         calls.clone().for_each(|call| run.launch_call(call));
         (first, length) = (calls.end, calls.len() * 2);
     }
@@ -54,6 +46,28 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
+    /// As many of the first of those calls as the budget admits, to within an eighth, with their
+    /// fused launches. One call is always admitted, and has none.
+    fn plan_within(
+        &self,
+        budget: &Budget<'_>,
+        planner: &mut Planner,
+        calls: Range<usize>,
+    ) -> (Range<usize>, Vec<Batch>) {
+        let (mut admitted, mut launches) = (calls.start..calls.start + 1, Vec::new());
+        let (mut tried, mut refused) = (calls.clone(), calls.end + 1);
+        while refused - admitted.end > (admitted.len() / 8).max(1) {
+            let batches = self.plan(planner, &tried);
+            if budget.admits(self.graph, &self.liveness, &batches) {
+                (admitted, launches) = (tried, batches);
+            } else {
+                refused = tried.end;
+            }
+            tried = calls.start..admitted.end.midpoint(refused);
+        }
+        (admitted, launches)
+    }
+
     /// The fused launches of those calls. There are none if the driver fails to prepare them.
     fn plan(&self, planner: &mut Planner, calls: &Range<usize>) -> Vec<Batch> {
         let Some(claim) = self.executor.device().claims().programs() else { return Vec::new() };
