@@ -145,7 +145,9 @@ pub(crate) fn launch(groups: Vec<Group>) -> Result<()> {
 pub(crate) fn call(kernel: &str, mut call: Call) -> Result<()> {
     match kernel {
         // Each sum runs backwards.
-        "core::matmul" => [(0, 2), (1, 1)].into_iter().for_each(|(at, depth)| call[at].flip(depth)),
+        "core::matmul" | "core::matmul_add" => {
+            [(0, 2), (1, 1)].into_iter().for_each(|(at, depth)| call[at].flip(depth))
+        }
         // Another duplicate wins.
         "core::scatter" => [1, 2].into_iter().for_each(|at| call[at].flip(1)),
         "topk" if !call[0].shape.is_empty() => return topk(call),

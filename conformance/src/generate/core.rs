@@ -14,6 +14,7 @@ impl Draw<'_> {
         let turn = self.style.turn;
         match kernel {
             "matmul" => self.matmul(dtype),
+            "matmul_add" => self.matmul_add(dtype),
             "gather" => {
                 let (indexed, index, shape) = self.indexing();
                 Some(vec![self.tensor(dtype, &indexed)?, upload(&index, &shape)?])
@@ -101,6 +102,23 @@ impl Draw<'_> {
             self.tensor(dtype, &[batch, rows, depth])?,
             self.tensor(dtype, &[batch, depth, columns])?,
         ])
+    }
+
+    /// The addend is absent, a tensor of its own, or `out`. Its layout decides if it is a bias.
+    fn matmul_add(&mut self, dtype: DType) -> Option<Vec<Value>> {
+        let mut values = self.matmul(dtype)?;
+        let (a, b) = (values[0].as_tensor()?.shape(), values[1].as_tensor()?.shape());
+        let shape = [a[0], a[1], b[2]];
+        let dtypes = [dtype, if dtype.is_float() { dtype.loads_as().dtype() } else { dtype }];
+        let [own, out] = [(); 2].map(|()| self.pick(&dtypes));
+        let out = self.tensor(out, &shape)?;
+        let addend = match self.random.u8(..4) {
+            0 if !self.style.arrangement.singles_out() => Value::None,
+            1 if !self.style.arrangement.singles_out() => out.clone(),
+            _ => self.tensor(own, &shape)?,
+        };
+        values.extend([addend, out]);
+        Some(values)
     }
 
     /// The shape of an indexed tensor, and an index into it with its own shape.

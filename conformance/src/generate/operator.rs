@@ -258,6 +258,13 @@ impl Draw<'_> {
             });
             slot.index += usize::from(placed(parameter.usage, value));
         }
+        // An addend that is `out` accumulates.
+        if let ("core::matmul_add", [.., Value::Tensor(addend), Value::Tensor(out)]) =
+            (operator.name(), values)
+            && addend.shares_storage(out)
+        {
+            arguments[2] = arguments[3].clone();
+        }
         let mut results = Vec::new();
         for output in outputs {
             let own =

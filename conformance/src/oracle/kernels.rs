@@ -1,4 +1,4 @@
-//! The five named kernels of the core, on estimates.
+//! The named kernels of the core, on estimates.
 
 use std::iter::zip;
 
@@ -16,8 +16,9 @@ type Call<'a> = KernelCall<'a, Buffer>;
 type Run = fn(&Call<'_>, Rules) -> Result<()>;
 
 pub(super) fn all() -> Vec<Kernel<Oracle>> {
-    let kernels: [(&str, Run); 5] = [
+    let kernels: [(&str, Run); 6] = [
         ("matmul", matmul),
+        ("matmul_add", matmul_add),
         ("gather", gather),
         ("scatter", scatter),
         ("scan", scan),
@@ -45,7 +46,21 @@ fn store(tensor: &Tensor<'_, Buffer>, values: Vec<Estimate>, rules: Rules) -> Re
 }
 
 fn matmul(call: &Call<'_>, rules: Rules) -> Result<()> {
-    let output = call.outputs.tensor(0)?;
+    multiply(call, None, &call.outputs.tensor(0)?, rules)
+}
+
+fn matmul_add(call: &Call<'_>, rules: Rules) -> Result<()> {
+    multiply(call, call.arguments.optional_tensor(2)?, &call.arguments.tensor(3)?, rules)
+}
+
+/// The product of the first two arguments. An addend is one more term of each sum.
+fn multiply(
+    call: &Call<'_>,
+    addend: Option<Tensor<'_, Buffer>>,
+    output: &Tensor<'_, Buffer>,
+    rules: Rules,
+) -> Result<()> {
+    let addend = addend.map(|addend| load::<3>(&addend, rules)).transpose()?;
     let (a, [_, rows, depth]) = load(&call.arguments.tensor(0)?, rules)?;
     let (b, [_, _, columns]) = load(&call.arguments.tensor(1)?, rules)?;
     let (ty, stepwise) = (output.dtype.loads_as(), Rules { freedom: Freedom::None, ..rules });
@@ -69,10 +84,11 @@ fn matmul(call: &Call<'_>, rules: Rules) -> Result<()> {
             let right = b[row / rows * depth * columns + column..].iter().step_by(columns);
             let mut sum = Fold::new(Reduction::Sum, ty, rules);
             zip(left, right).for_each(|(&x, &y)| sum.push(term(x, y)));
+            addend.iter().for_each(|(terms, _)| sum.push(terms[sums.len()]));
             sums.push(sum.result());
         }
     }
-    store(&output, sums, rules)
+    store(output, sums, rules)
 }
 
 /// Where element `at` of an index of shape `[_, count, inner]` leads in `[_, length, inner]`.

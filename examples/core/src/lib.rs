@@ -3,7 +3,7 @@
 //! | Kernel | File |
 //! | --- | --- |
 //! | programs | [`program`], with [`instruction`] and [`reduction`] |
-//! | `core::matmul` | [`matmul`] |
+//! | `core::matmul`, and the optional `core::matmul_add` | [`matmul`] |
 //! | `core::gather`, `core::scatter` | [`indexing`] |
 //! | `core::scan` | [`scan`] |
 //! | `core::sort` | [`sort`] |
@@ -70,6 +70,7 @@ impl Kernels for Core {
         let wide = &[I32, I64, F32, F64];
         vec![
             kernel("core::matmul", &[I32, I64, F16, BF16, F32, F64], matmul::matmul),
+            kernel("core::matmul_add", &[F16, BF16, F32, F64], matmul::matmul_add),
             kernel("core::gather", DType::ALL, indexing::gather),
             kernel("core::scatter", DType::ALL, indexing::scatter),
             kernel("core::scan", wide, scan::scan),

@@ -1,32 +1,65 @@
-//! `core::matmul(a [B, M, K], b [B, K, N]) -> [B, M, N]`.
+//! `core::matmul(a [B, M, K], b [B, K, N]) -> [B, M, N]`, and the optional
+//! `core::matmul_add(a, b, addend?, out)`, which adds to the product before it is rounded.
 
-use opdock_plugin::{Result, Tensor};
+use half::{bf16, f16};
+use opdock_plugin::{DType, Result, Tensor};
 
-use crate::Call;
 use crate::element::{Element, Number, for_dtype};
-use crate::memory::{Memory, write};
+use crate::memory::{Memory, read, write};
 use crate::positions::Positions;
+use crate::{Call, unsupported};
 
 /// The rows of `b` in one pass. They stay in the cache while every row of `a` uses them, and
 /// summing each pass on its own keeps a long sum accurate.
 const DEPTH: usize = 128;
 
 pub(crate) fn matmul(call: &Call<'_>) -> Result<()> {
-    let (a, b) = (call.arguments.tensor(0)?, call.arguments.tensor(1)?);
-    for_dtype!(a.dtype, batched(&a, &b, &call.outputs.tensor(0)?))
+    for_dtype!(call.arguments.tensor(0)?.dtype, rounded(call))
 }
 
-fn batched<E: Element>(
-    a: &Tensor<'_, Memory>,
-    b: &Tensor<'_, Memory>,
-    output: &Tensor<'_, Memory>,
-) -> Result<()> {
-    let [m, k, n] = [a.shape[1], a.shape[2], b.shape[2]].map(|extent| extent as usize);
-    let mut products = vec![E::Wide::ZERO; output.numel()];
-    for (batch, product) in (0..).zip(products.chunks_exact_mut(m * n)) {
-        multiply(&matrix::<E>(a, batch)?, &matrix::<E>(b, batch)?, product, k, n);
+pub(crate) fn matmul_add(call: &Call<'_>) -> Result<()> {
+    match call.arguments.tensor(0)?.dtype {
+        DType::F16 => added::<f16, f32>(call),
+        DType::BF16 => added::<bf16, f32>(call),
+        DType::F32 => added::<f32, f32>(call),
+        DType::F64 => added::<f64, f64>(call),
+        other => Err(unsupported(other)),
     }
-    write(output, products.into_iter().map(E::narrow))
+}
+
+fn rounded<E: Element>(call: &Call<'_>) -> Result<()> {
+    write(&call.outputs.tensor(0)?, products::<E>(call)?.into_iter().map(E::narrow))
+}
+
+/// The addend and `out` each hold either `E`, as the factors do, or `W`, as the sums do.
+fn added<E: Element<Wide = W>, W: Number>(call: &Call<'_>) -> Result<()> {
+    let (mut sums, out) = (products::<E>(call)?, call.arguments.tensor(3)?);
+    let is_wide = |tensor: &Tensor<'_, Memory>| tensor.dtype.size() == size_of::<W>();
+    // The addend may be `out` itself, so it is read first.
+    if let Some(addend) = call.arguments.optional_tensor(2)? {
+        let terms = match is_wide(&addend) {
+            true => read(&addend)?,
+            false => read(&addend)?.into_iter().map(E::widen).collect(),
+        };
+        add_scaled(&mut sums, W::ONE, &terms);
+    }
+    let places = Positions::new(out.offset, out.shape, out.strides).map(|at| at as usize).zip(sums);
+    match is_wide(&out) {
+        true => out.buffer.access(|all| places.for_each(|(at, sum)| all[at] = sum)),
+        false => out.buffer.access(|all| places.for_each(|(at, sum)| all[at] = E::narrow(sum))),
+    }
+}
+
+/// The unrounded products of the first two arguments, in row-major order.
+fn products<E: Element>(call: &Call<'_>) -> Result<Vec<E::Wide>> {
+    let (a, b) = (call.arguments.tensor(0)?, call.arguments.tensor(1)?);
+    let [batches, m, k] = <[i64; 3]>::try_from(a.shape)?.map(|extent| extent as usize);
+    let n = b.shape[2] as usize;
+    let mut products = vec![E::Wide::ZERO; batches * m * n];
+    for (batch, product) in (0..).zip(products.chunks_exact_mut(m * n)) {
+        multiply(&matrix::<E>(&a, batch)?, &matrix::<E>(&b, batch)?, product, k, n);
+    }
+    Ok(products)
 }
 
 /// One matrix of a batch, widened and in row-major order.

@@ -2,6 +2,7 @@
 
 use opdock_driver::reference;
 
+use super::needs::CORE;
 use super::{Event, switch};
 use crate::ops::Sampler;
 use crate::{DType, Device, Error, Operator, Result, Route, Runtime, Value};
@@ -38,7 +39,11 @@ impl DryRun {
     ) -> Result<Vec<Self>> {
         let runtime = Runtime::builder().build_with(like.map(Device::catalog).unwrap_or_default());
         runtime.set_strict(true);
-        Self::on(&runtime.device(reference::NAME)?, operator, dtype)
+        let device = runtime.device(reference::NAME)?;
+        for optional in device.kernels().filter(|kernel| !CORE.contains(&&*kernel.name)) {
+            device.disable_kernel(&optional.name, DType::ALL)?;
+        }
+        Self::on(&device, operator, dtype)
     }
 
     fn on(device: &Device, operator: &'static Operator, dtype: DType) -> Result<Vec<Self>> {

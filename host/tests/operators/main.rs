@@ -6,6 +6,7 @@ mod detection;
 mod footprints;
 mod indexing;
 mod nn;
+mod products;
 mod pytorch;
 mod random;
 mod sparse;

@@ -47,6 +47,16 @@ use crate::OpdockValue;
 /// row, and gives the column that each value came from. Equal keys keep their order, descending
 /// too. -0 equals 0; every NaN equals every other and is above infinity, whatever its sign.
 ///
+/// **A product that keeps its width** is optional. Since ABI 1.1. Without it the host widens f16
+/// and bf16 factors to f32, wherever their product must not be rounded.
+///
+/// `core::matmul_add(a [B, M, K], b [B, K, N], addend? [B, M, N], out [B, M, N]) -> ()`, in the
+/// dtypes of `core::matmul`: writes `a @ b + addend` to `out`, whose old content is ignored.
+/// `addend` and `out` each have the factors' dtype, or f32 if that is f16 or bf16. The sum, the
+/// addend included, is kept in f32 at least and rounded once. If the kernel is `strided`, `out` has
+/// any strides, and a bias is an addend with strides of 0. `addend` may be the very view that `out`
+/// is, which accumulates; no other argument shares an element with `out`.
+///
 /// **Attention** has two optional kernels, on floats. Since ABI 1.1.
 ///
 /// `_attention(query [B, H, L, E], key [B, G, S, E], value [B, G, S, V], mask, dropout_p,

@@ -2,6 +2,7 @@
 
 mod layout;
 mod numbers;
+mod products;
 mod sizes;
 mod state;
 
@@ -98,7 +99,8 @@ pub(crate) enum Lapse {
 
 /// Every defect, with the index of its device.
 pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
-    let tables = [layout::DEFECTS, sizes::DEFECTS, numbers::DEFECTS, state::DEFECTS];
+    let tables =
+        [layout::DEFECTS, sizes::DEFECTS, numbers::DEFECTS, state::DEFECTS, products::DEFECTS];
     (crate::LEGAL + 1..).zip(tables.into_iter().flatten())
 }
 

@@ -1,9 +1,9 @@
-//! The five named kernels of the core. Each reads all that it needs, and then writes.
+//! The named kernels of the core. Each reads all that it needs, and then writes.
 
 use std::iter::zip;
 
 use opdock_plugin::DType::{self, BF16, F16, F32, F64, I32, I64};
-use opdock_plugin::{Error, Kernel, KernelCall, KernelInfo, Result, Tensor, Type};
+use opdock_plugin::{Error, Kernel, KernelCall, KernelInfo, Reduction, Result, Tensor, Type};
 
 use super::Reference;
 use super::buffer::Buffer;
@@ -19,6 +19,7 @@ pub(super) fn all() -> Vec<Kernel<Reference>> {
     };
     vec![
         kernel("core::matmul", &[I32, I64, F16, BF16, F32, F64], matmul),
+        kernel("core::matmul_add", &[I32, I64, F16, BF16, F32, F64], matmul_add),
         kernel("core::gather", DType::ALL, gather),
         kernel("core::scatter", DType::ALL, scatter),
         kernel("core::scan", &[I32, I64, F32, F64], scan),
@@ -27,6 +28,23 @@ pub(super) fn all() -> Vec<Kernel<Reference>> {
 }
 
 fn matmul(call: &Call<'_>) -> Result<()> {
+    store(&call.outputs.tensor(0)?, products(call)?);
+    Ok(())
+}
+
+fn matmul_add(call: &Call<'_>) -> Result<()> {
+    let (mut sums, out) = (products(call)?, call.arguments.tensor(3)?);
+    if let Some(addend) = call.arguments.optional_tensor(2)? {
+        for (sum, term) in zip(&mut sums, load(&addend)) {
+            *sum = combine(Reduction::Sum, out.dtype.loads_as(), *sum, term);
+        }
+    }
+    store(&out, sums);
+    Ok(())
+}
+
+/// The unrounded products of the first two arguments, in row-major order.
+fn products(call: &Call<'_>) -> Result<Vec<Word>> {
     let (a, b) = (call.arguments.tensor(0)?, call.arguments.tensor(1)?);
     let [batches, _, depth] = a.shape.try_into()?;
     // One matrix, in lines that run along dimension `inner`.
@@ -44,8 +62,7 @@ fn matmul(call: &Call<'_>) -> Result<()> {
             products.extend(columns.map(|column| dot(a.dtype.loads_as(), row, column)));
         }
     }
-    store(&call.outputs.tensor(0)?, products);
-    Ok(())
+    Ok(products)
 }
 
 fn dot(ty: Type, row: &[Word], column: &[Word]) -> Word {

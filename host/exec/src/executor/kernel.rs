@@ -1,12 +1,13 @@
 //! Runs a driver's named kernel, on copies of the operands that it has not declared it takes.
 
+use opdock_base::layout::Overlap;
 use opdock_base::{Attempt, Decline};
 use opdock_driver::Claim;
 use opdock_plugin::KernelInfo;
 
 use super::{Executor, Served};
 use crate::caller::Caller;
-use crate::storage::{KernelOperands, View};
+use crate::storage::{Argument, KernelOperands, View};
 use crate::submit::SizedOutput;
 
 /// Whether a kernel takes this view as it is.
@@ -28,7 +29,8 @@ impl Executor {
     ) -> Attempt<Served> {
         let is_suitable =
             |view: &View| view.numel() > 0 && view.shape().len() <= claim.info.max_rank;
-        if !operands.reads().chain(operands.writes()).all(is_suitable) || writes_overlap(&operands)
+        if !operands.reads().chain(operands.writes()).all(is_suitable)
+            || writes_overlap(claim, &operands)
         {
             return Err(Decline::Operands.into());
         }
@@ -68,12 +70,13 @@ impl Executor {
 
 /// Whether a mutated argument may overlap itself or any other. Only the order of an operator's
 /// definition gives such a call a meaning.
-fn writes_overlap(operands: &KernelOperands<'_>) -> bool {
+fn writes_overlap(claim: &Claim, operands: &KernelOperands<'_>) -> bool {
     if operands.mutated.is_empty() {
         return false;
     }
-    let mut spans = Vec::new();
-    for (index, argument) in operands.arguments.iter().enumerate() {
+    let (mut spans, exempt) = (Vec::new(), accumulated_addend(claim, operands));
+    for (index, argument) in operands.arguments.iter().enumerate().filter(|it| Some(it.0) != exempt)
+    {
         let written = operands.mutated.contains(&index);
         for view in argument.tensors() {
             if written && view.layout().overlaps_itself() {
@@ -93,4 +96,14 @@ fn writes_overlap(operands: &KernelOperands<'_>) -> bool {
             crosses
         })
     })
+}
+
+/// The index of `core::matmul_add`'s addend, if that is the very view that `out` is. The ABI allows
+/// no other argument to overlap a mutated one.
+fn accumulated_addend(claim: &Claim, operands: &KernelOperands<'_>) -> Option<usize> {
+    let [_, _, Argument::Tensor(addend), Argument::Tensor(out)] = &operands.arguments[..] else {
+        return None;
+    };
+    let is_out = addend.dtype() == out.dtype() && addend.overlap(out) == Overlap::Same;
+    (is_out && claim.info.name == "core::matmul_add").then_some(2)
 }

@@ -8,6 +8,7 @@ use opdock_base::promote::DTypes;
 use opdock_base::{ensure, invalid};
 use opdock_plugin::{DType, Reduction};
 
+pub(super) use super::matmul_add::{has_matmul_add, matmul_add, matmul_into};
 use crate::ops::batching::leading;
 use crate::ops::router::host::Reach;
 use crate::ops::sample::values;
@@ -21,7 +22,7 @@ pub(super) fn define(table: &mut Table) {
         .define(
             "core::matmul(Tensor a, Tensor b) -> Tensor",
             plan_matmul,
-            sample_matmul,
+            |s| Ok(sample_factors(s)?.map(Value::from).into()),
             Bound::Sums,
         )
         .means(
@@ -219,10 +220,11 @@ fn plan_sort(args: Args<'_>) -> Result<Plan<'_>> {
     Ok(Plan::core(metas, Reach::Whole))
 }
 
-fn sample_matmul(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
+/// `[B, M, K]` and `[B, K, N]`.
+pub(super) fn sample_factors(s: &mut Sampler<'_>) -> Result<[Tensor; 2]> {
     let (shape, batch) = (s.shape(2..=2), s.int(1..=3));
     let columns = s.int(1..=(s.size / shape[0].max(shape[1])).max(1));
-    Ok(values![s.tensor(&[batch, shape[0], shape[1]])?, s.tensor(&[batch, shape[1], columns])?])
+    Ok([s.tensor(&[batch, shape[0], shape[1]])?, s.tensor(&[batch, shape[1], columns])?])
 }
 
 fn sample_gather(s: &mut Sampler<'_>) -> Result<Vec<Value>> {

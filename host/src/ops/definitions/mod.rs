@@ -5,6 +5,7 @@ mod dense;
 mod detection;
 mod indexing;
 mod indices;
+mod matmul_add;
 mod memory;
 mod nn;
 mod norm;
@@ -16,6 +17,7 @@ use super::{Table, pointwise};
 
 pub(super) fn define(table: &mut Table) {
     core::define(table);
+    matmul_add::define(table);
     pointwise::define(table);
     memory::define(table);
     dense::define(table);

@@ -11,7 +11,7 @@ use crate::ops::foreach::{at_entry, list_length};
 use crate::ops::program::Builder;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, OutputMeta, Plan, Sampler, Table, call};
-use crate::{Result, Scalar, Tensor, Value};
+use crate::{DType, Result, Scalar, Tensor, Value};
 
 pub(super) fn define(table: &mut Table) {
     table
@@ -153,18 +153,32 @@ fn plan_added<'a>(args: Args<'a>, rank: usize, names: [&str; 2]) -> Result<Plan<
     Ok(Plan::new([OutputMeta::new(&shape, dtype)?], move || {
         // As in BLAS, a term whose scale is 0 is not read, so a NaN in it is ignored.
         let (adds, multiplies) = (beta.to_bool(), a.size(-1)? > 0 && (alpha.to_bool() || rank > 2));
-        // A product that is scaled down may well be too large for f16 before that.
         let scales = multiplies && alpha.to_f64() != 1.0;
-        let inner = if scales { wide(dtype) } else { dtype };
+        let is_half = dtype.is_float() && dtype.is_narrow();
+        let batch = |factor: &Tensor| factor.padded_to(3);
+        let program = Builder::new(args.device);
+        if multiplies && adds && !scales && (is_half || core::has_matmul_add(args.device, dtype)) {
+            let scaled = (beta.to_f64() != 1.0)
+                .then(|| {
+                    program
+                        .map(program.load(addend) * beta, if is_half { DType::F32 } else { dtype })
+                })
+                .transpose()?;
+            let addend = scaled.as_ref().unwrap_or(addend);
+            return core::matmul_add(&batch(a)?, &batch(b)?, Some(addend), dtype)?.view(&shape);
+        }
         let product: Tensor = match (multiplies, rank) {
             (false, _) => Tensor::zeros(args.device, &shape, dtype)?,
-            (true, 2) => call!("mm", &a.to_dtype(inner)?, b.to_dtype(inner)?)?,
-            (true, _) => call!("bmm", &a.to_dtype(inner)?, b.to_dtype(inner)?)?,
+            // A product that is scaled down may well be too large for f16 before that.
+            _ if scales && is_half => {
+                core::matmul_add(&batch(a)?, &batch(b)?, None, DType::F32)?.view(&shape)?
+            }
+            (true, 2) => call!("mm", a, b)?,
+            (true, _) => call!("bmm", a, b)?,
         };
         if !adds && !scales {
             return Ok(product);
         }
-        let program = Builder::new(args.device);
         let term = if scales { program.load(&product) * alpha } else { program.load(&product) };
         let sum = if adds { term + program.load(addend) * beta } else { term };
         if product.dtype() != dtype {
@@ -223,13 +237,15 @@ fn plan_linear(args: Args<'_>) -> Result<Plan<'_>> {
     let transposed = weight.t()?;
     let shape = product_shape(input, &transposed, ["input", "the transposed weight"])?;
     bias.map_or(Ok(()), |bias| check_addend(bias, "bias", input, &shape))?;
-    Ok(Plan::new([OutputMeta::new(&shape, input.dtype())?], move || match bias {
-        Some(bias) if bias.rank() <= 1 && weight.rank() == 2 => {
-            let rows: Tensor = call!("addmm", bias, as_rows(input)?, transposed)?;
-            rows.view(&shape)
-        }
-        Some(bias) => input.matmul(&transposed)?.add(bias),
-        None => input.matmul(&transposed),
+    Ok(Plan::new([OutputMeta::new(&shape, input.dtype())?], move || {
+        let Some(bias) = bias else { return input.matmul(&transposed) };
+        let (rows, matrix) = (as_rows(input)?, weight.padded_to(2)?.t()?);
+        let bias = match bias.rank() <= 1 && weight.rank() == 2 {
+            true => bias.clone(),
+            false => bias.expand(&shape)?.reshape(&[rows.size(0)?, matrix.size(1)?])?,
+        };
+        let sums: Tensor = call!("addmm", &bias, rows, matrix)?;
+        sums.view(&shape)
     }))
 }
 
