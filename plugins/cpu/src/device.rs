@@ -11,6 +11,7 @@ use opdock_plugin::{
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::buffer::{Buffer, LINE, Shared};
+use crate::gemm::Gemms;
 use crate::pool::{Pool, Work};
 use crate::program::{self, Prepared};
 use crate::simd::Simd;
@@ -20,6 +21,7 @@ const BLOCK_BYTES: usize = 16 << 20;
 
 pub(crate) struct Cpu {
     pub(crate) pool: Pool,
+    pub(crate) gemms: Gemms,
     /// The instruction sets of this machine, the widest first. Each is a variant of programs.
     levels: Vec<Simd>,
     /// Kept only when profiling, since reading the clock costs more than a small launch.
@@ -71,9 +73,11 @@ impl Driver for Cpu {
         if index != 0 {
             return Err(Error::failed(format_args!("there is no CPU device {index}, only 0")));
         }
+        let (pool, levels) = (Pool::new(options.threads)?, Simd::available());
         Ok(Self {
-            pool: Pool::new(options.threads)?,
-            levels: Simd::available(),
+            gemms: Gemms::new(levels[0], pool.threads())?,
+            pool,
+            levels,
             busy_nanoseconds: options.profiling.then(AtomicU64::default),
         })
     }

@@ -4,6 +4,7 @@
 
 mod buffer;
 mod device;
+mod gemm;
 mod kernels;
 mod math;
 mod number;

@@ -7,16 +7,16 @@ use std::ops::Range;
 
 use opdock_plugin::{Error, Result};
 
-use super::grid::{Grid, first, lines};
-use super::matmul::Product;
+use super::grid::{first, lines};
 use super::{Call, Tensor};
 use crate::buffer::{Shared, copy_row};
 use crate::device::Cpu;
+use crate::gemm::{Matrix, Product};
 use crate::pool::{Work, share};
 
 /// The elements in a task's matrix.
 const MATRIX: usize = 1 << 17;
-/// A band is a multiple of this many outputs, which suits `gemm`'s kernels.
+/// A band is a multiple of this many outputs, which is whole panels.
 const NARROW_BAND: usize = 64;
 const WIDE_BAND: usize = 1024;
 
@@ -98,8 +98,8 @@ pub(super) fn run(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
     let scratch = Shared::new(scratch.start().cast::<f32>());
 
     cpu.pool.run(tasks, &|task| {
-        let matrix =
-            |start, shape, pitch| Grid { start: Shared::new(start), shape, strides: [pitch, 1] };
+        let matrix = |start: *mut f32, shape, pitch| Matrix::new(start, shape, [pitch, 1]);
+        let mut gemm = cpu.gemms.get::<f32>();
         for unit in share(units, tasks, task) {
             let (plane, band) = (unit / parts / bands, unit / parts % bands * width);
             let (band, own) =
@@ -107,15 +107,9 @@ pub(super) fn run(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
             let first_filter = plane % groups * filters + own.start;
             let source = input.at(plane * channels * inputs);
             let target = output.at((plane * filters + own.start) * outputs + band.start);
-            let c = matrix(target, [own.len(), band.len()], outputs);
-            for (row, bias) in (0..own.len()).filter_map(|row| Some((row, bias?))) {
-                // SAFETY: the filter has a bias, and each unit has its own outputs.
-                unsafe {
-                    c.start
-                        .slice_mut(row * outputs..row * outputs + band.len())
-                        .fill(*bias.at(first_filter + row))
-                };
-            }
+            let out = matrix(target, [own.len(), band.len()], outputs);
+            let mut addend = bias
+                .map(|bias| Matrix::new(bias.at(first_filter), [own.len(), band.len()], [1, 0]));
             for rows in (0..depth).step_by(height).map(|row| row..depth.min(row + height)) {
                 let a = matrix(
                     weight.at(first_filter * depth + rows.start),
@@ -126,12 +120,13 @@ pub(super) fn run(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
                 let mut b =
                     matrix(source.wrapping_add(rows.start * inputs + band.start), shape, inputs);
                 if unfolds {
-                    b = matrix(scratch.at(task * height * width), shape, band.len());
+                    let start = scratch.at(task * height * width);
+                    b = matrix(start, shape, band.len());
                     // SAFETY: these are the group's channels, and the task's own scratch.
                     let (source, columns) = unsafe {
                         (
                             Shared::new(source).slice(0..channels * inputs),
-                            b.start.slice_mut(0..b.numel()),
+                            Shared::new(start).slice_mut(0..rows.len() * band.len()),
                         )
                     };
                     cpu.simd().compile(
@@ -140,7 +135,8 @@ pub(super) fn run(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
                     );
                 }
                 // SAFETY: each matrix lies in its tensor, and each unit has its own outputs.
-                unsafe { Product::new(a, b, c) }.floats(bias.is_some() || rows.start > 0);
+                unsafe { gemm.multiply(Product { a, b, addend, out }) };
+                addend = Some(out);
             }
         }
     });

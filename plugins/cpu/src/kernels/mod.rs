@@ -30,8 +30,10 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
         Kernel::new(info, move |cpu: &Cpu, call| cpu.timed(|| run(cpu, call)))
     };
     let core = |name, dtypes: &[DType]| KernelInfo::new(name, dtypes).strided();
+    let products = &[WIDE, &[DType::F16, DType::BF16]].concat();
     vec![
-        kernel(core("core::matmul", &[WIDE, &[DType::F16, DType::BF16]].concat()), matmul::run),
+        kernel(core("core::matmul", products), matmul::run),
+        kernel(core("core::matmul_add", products), matmul::run_added),
         kernel(core("core::gather", DType::ALL), gather::run),
         kernel(core("core::scatter", DType::ALL), scatter::run),
         kernel(core("core::scan", WIDE), scan::run),
