@@ -1,5 +1,7 @@
 //! What a driver declares, as it travels from the process that has loaded it.
 
+use std::iter::once;
+
 use opdock::certificate::Subject;
 use opdock::internal::testing;
 use opdock::{DType, KernelInfo};
@@ -8,7 +10,7 @@ use opdock_plugin::Type;
 use opdock_plugin::program::Opcode;
 use serde::{Deserialize, Serialize};
 
-use crate::case::{Call, PROGRAMS};
+use crate::case::{Call, PROGRAMS, ROW_PROGRAMS};
 use crate::names;
 use crate::oracle::{Freedom, Rules};
 
@@ -27,8 +29,8 @@ pub(crate) struct Description {
     flushes_subnormals: bool,
 }
 
-/// A kernel, or the programs.
-#[derive(Serialize, Deserialize)]
+/// A kernel, the programs, or the row programs.
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Declared {
     pub(crate) name: String,
     /// Those that the host may call it with.
@@ -41,11 +43,15 @@ pub(crate) struct Declared {
     pub(crate) immediates: bool,
     pub(crate) variants: Vec<String>,
     pub(crate) reduced_precision: bool,
+    /// The longest row, if these are the row programs.
+    pub(crate) max_row: Option<usize>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Limits {
     pub(crate) declared: Declared,
+    /// Row programs are claims of their own, since the host can do without them.
+    pub(crate) rows: Option<Declared>,
     #[serde(with = "names")]
     pub(crate) opcodes: Vec<Opcode>,
     #[serde(with = "names")]
@@ -69,6 +75,7 @@ impl Declared {
             immediates: kernel.immediates,
             variants: kernel.variants.clone(),
             reduced_precision: kernel.reduced_precision,
+            max_row: None,
         }
     }
 
@@ -88,14 +95,20 @@ impl Description {
             kernel.dtypes.retain(|dtype| info.compute_types.contains(&dtype.loads_as()));
             (kernel.variants, kernel.reduced_precision) =
                 (programs.variants.clone(), programs.reduced_precision);
+            let declared = Declared::new(&kernel, &info.dtypes);
+            let rows = programs.max_row.map(|elements| {
+                let (name, max_row) = (ROW_PROGRAMS.into(), Some(elements));
+                let mut rows = Declared { name, max_row, ..declared.clone() };
+                // A bool is reduced only as an i32.
+                if !programs.opcodes.contains(&Opcode::Cast) || !rows.dtypes.contains(&DType::I32) {
+                    rows.dtypes.retain(|&dtype| dtype != DType::Bool);
+                }
+                rows
+            });
             Limits {
-                declared: Declared::new(&kernel, &info.dtypes),
-                opcodes: programs
-                    .opcodes
-                    .iter()
-                    .copied()
-                    .filter(|&it| it != Opcode::Reduce)
-                    .collect(),
+                declared,
+                rows,
+                opcodes: programs.opcodes.clone(),
                 types: info.compute_types.clone(),
                 reductions: programs.reductions,
                 never_contracts: programs.never_contracts,
@@ -120,7 +133,8 @@ impl Description {
     }
 
     pub(crate) fn declared(&self) -> impl Iterator<Item = &Declared> {
-        self.programs.iter().map(|limits| &limits.declared).chain(&self.kernels)
+        let programs = self.programs.iter().flat_map(|it| once(&it.declared).chain(&it.rows));
+        programs.chain(&self.kernels)
     }
 
     /// The bounds that a call is held to.

@@ -155,6 +155,10 @@ impl Device {
                     .lack(program)
                     .map_or(Decline::TooLarge, Decline::ProgramsLack)
                     .into());
+            } else if program.is_row_program()
+                && !groups.iter().all(|group| claim.holds_row(group.row_length()))
+            {
+                return Err(Decline::ProgramsLack("rows that long").into());
             } else if !programs.contains_key(program) {
                 programs.insert(program.clone(), or_declined(stream.prepare(program))?);
             }

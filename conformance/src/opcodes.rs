@@ -12,7 +12,9 @@ pub(crate) struct Opcodes(BTreeMap<(Type, Opcode), bool>);
 impl Opcodes {
     pub(crate) fn note(&mut self, program: &Program, taken: bool) {
         // A driver that lists `Opcode::ALL` may decline the opcodes that came after ABI 1.0.
-        if !taken && program.instructions().iter().any(|at| at.opcode == Opcode::Barrier) {
+        let has_barrier = program.instructions().iter().any(|at| at.opcode == Opcode::Barrier);
+        // Row programs answer for their own claims.
+        if program.is_row_program() || (!taken && has_barrier) {
             return;
         }
         for instruction in program.instructions() {

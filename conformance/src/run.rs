@@ -10,7 +10,7 @@ use opdock::certificate::{Certificate, Claim, Level, MEMORY};
 use opdock::internal::testing;
 use parking_lot::Mutex;
 
-use crate::case::PROGRAMS;
+use crate::case::{PROGRAMS, ROW_PROGRAMS};
 use crate::description::{Declared, Description};
 use crate::generate::{self, Batch, Callee};
 use crate::judge::is_decisive;
@@ -71,7 +71,8 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
         score.claims.insert((MEMORY.into(), None), claim(MEMORY, None, None));
     }
     let known = |declared: &&Declared| {
-        declared.name == PROGRAMS || testing::operator_of(&declared.name).is_some()
+        [PROGRAMS, ROW_PROGRAMS].contains(&&*declared.name)
+            || testing::operator_of(&declared.name).is_some()
     };
     for declared in driver.declared().filter(known) {
         for dtype in declared

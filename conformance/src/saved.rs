@@ -6,7 +6,7 @@ use opdock::certificate::MEMORY;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::case::{Block, Call, Case, PROGRAMS};
+use crate::case::{Block, Call, Case, Code, PROGRAMS};
 use crate::memory::Scenario;
 use crate::oracle::Expected;
 use crate::shrink::Failed;
@@ -80,6 +80,8 @@ impl Saved {
             ensure!(scenario.size > 0, "its size is 0");
             return Ok(Self::Scenario(scenario));
         }
+        // A call that fits neither form gives no cause, so a program is checked by itself first.
+        Option::<Code>::deserialize(&json["program"])?;
         let mut case = Case::deserialize(&json)?;
         case.calls = Option::deserialize(&json["before"])?.unwrap_or_default();
         case.calls.push(Call::deserialize(&json).ok().context(

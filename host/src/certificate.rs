@@ -5,7 +5,7 @@
 use std::path::Path;
 
 use opdock_base::promote::DTypes;
-use opdock_driver::PROGRAMS;
+use opdock_driver::{PROGRAMS, ROW_PROGRAMS};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -81,7 +81,7 @@ pub enum Level {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Claim {
-    /// A kernel's name, `program`, or [`MEMORY`].
+    /// A kernel's name, `program`, `row_program`, or [`MEMORY`].
     pub kernel: String,
     /// A dtype's name. The memory functions have none.
     pub dtype: Option<String>,
@@ -183,6 +183,11 @@ impl Certificate {
         let failed = |dtype| self.claim(PROGRAMS, Some(dtype)).is_some_and(|claim| !claim.holds());
         if DTypes::ALL.iter().any(|dtype| !dtype.is_narrow() && failed(dtype)) {
             allowed.remove(PROGRAMS);
+        }
+        // Row programs run in every dtype or in none, and in none if the suite did not test them.
+        let mut rows = self.claims.iter().filter(|claim| claim.kernel == ROW_PROGRAMS);
+        if allowed.remove(ROW_PROGRAMS).is_some() && rows.all(Claim::holds) {
+            allowed.insert(ROW_PROGRAMS.into(), DTypes::ALL);
         }
         allowed
     }

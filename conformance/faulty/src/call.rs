@@ -23,6 +23,7 @@ pub(crate) enum Argument {
 pub(crate) struct Call {
     pub(crate) body: Body,
     pub(crate) arguments: Vec<Argument>,
+    /// Those that are not absent.
     pub(crate) outputs: Vec<View>,
 }
 
@@ -60,9 +61,8 @@ impl Argument {
 
 impl Call {
     pub(crate) fn new(body: Body, call: &KernelCall<'_, Arc<Block>>) -> Result<Self> {
-        let outputs =
-            (0..call.outputs.len()).map(|index| call.outputs.tensor(index).map(View::from));
-        let outputs = outputs.collect::<Result<_>>()?;
+        let outputs = Argument::all(&call.outputs)?;
+        let outputs = outputs.iter().filter_map(Argument::view).cloned().collect();
         Ok(Self { body, arguments: Argument::all(&call.arguments)?, outputs })
     }
 

@@ -65,8 +65,7 @@ pub(crate) fn summed_factors(program: &Program, output: &Output) -> Option<[u32;
 /// Runs a group, with a chain of fused multiply-adds for each sum of products.
 pub(crate) fn run_contracting_sums(group: Group) -> Result<()> {
     group.run()?;
-    let kept = group.shape().len() - group.reduced;
-    let length = group.shape()[kept..].iter().product::<i64>() as usize;
+    let length = group.row_length() as usize;
     for (output, totals) in group.program.outputs().iter().zip(&group.outputs) {
         let Some(factors) = summed_factors(&group.program, output) else { continue };
         let ty = output.dtype.loads_as();
@@ -80,9 +79,7 @@ pub(crate) fn run_contracting_sums(group: Group) -> Result<()> {
             _ => a.mul_add(b, total),
         };
         let sums: Vec<f64> = terms.chunks(length).map(|row| row.iter().fold(0.0, step)).collect();
-        let mut totals = totals.clone();
-        (kept..totals.shape.len()).for_each(|dimension| totals.limit(dimension, 1));
-        totals.write(&sums);
+        totals.first_of_rows(group.reduced).write(&sums);
     }
     Ok(())
 }

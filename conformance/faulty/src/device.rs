@@ -11,10 +11,10 @@ use parking_lot::Mutex;
 
 use crate::call::Call;
 use crate::cpu::{Block, Cpu};
-use crate::defects::{Defect, Fault, Lapse, MEMORY, PROGRAM, Transfer, defects};
+use crate::defects::{Defect, Fault, Lapse, MEMORY, PROGRAM, ROW_PROGRAM, Transfer, defects};
 use crate::group::Group;
 use crate::kernels::{self, Body};
-use crate::{BASE, LEGAL, legal};
+use crate::{BASE, LEGAL, legal, rows};
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 
@@ -84,7 +84,11 @@ impl Driver for Faulty {
         let defective = defects().map(|(_, defect)| {
             let device = DeviceInfo::new(defect.to_string());
             // With no type to compute in, it is given no programs.
-            if defect.kernel() == PROGRAM { device } else { device.compute_types(&[]) }
+            if [PROGRAM, ROW_PROGRAM].contains(&defect.kernel()) {
+                device
+            } else {
+                device.compute_types(&[])
+            }
         });
         Ok(sound.into_iter().chain(defective).collect())
     }
@@ -186,6 +190,8 @@ impl Programs for Faulty {
         // Most defects do without the property, so that they are caught within the wider bounds.
         let mut info = ProgramInfo::new(Opcode::ALL).reductions();
         info.never_contracts = self.defect.is_none_or(|defect| defect.never_contracts);
+        let has_rows = self.defect.is_none_or(|defect| defect.kernel() == ROW_PROGRAM);
+        info.max_row = has_rows.then_some(rows::MAX_ROW as usize);
         info
     }
 
@@ -204,8 +210,9 @@ impl Programs for Faulty {
             legal::admit_launch(&groups)?;
             return self.submit(PROGRAM, || legal::launch(groups));
         }
-        match self.defect {
-            Some(defect) => self.submit(PROGRAM, move || defect.launch(groups)),
+        let kernel = if program.is_row_program() { ROW_PROGRAM } else { PROGRAM };
+        match self.defect.filter(|defect| defect.kernel() == kernel) {
+            Some(defect) => self.submit(kernel, move || defect.launch(groups)),
             None => groups.iter().try_for_each(Group::run),
         }
     }

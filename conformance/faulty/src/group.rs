@@ -7,6 +7,7 @@ use opdock_plugin::{Operand, Result};
 
 use crate::call::Argument;
 use crate::cpu::Block;
+use crate::rows::Cut;
 use crate::view::View;
 use crate::writer::{Step, Writer};
 
@@ -79,7 +80,10 @@ impl Group {
     }
 
     pub(crate) fn run(&self) -> Result<()> {
-        self.outputs[0].block.cpu.launch(self)
+        match self.program.is_row_program() {
+            true => Cut::new(self).run(),
+            false => self.outputs[0].block.cpu.launch(self),
+        }
     }
 
     pub(crate) fn shape(&self) -> &[i64] {
@@ -89,6 +93,11 @@ impl Group {
     /// The last extent.
     pub(crate) fn row(&self) -> i64 {
         self.outputs[0].row()
+    }
+
+    /// The product of the reduced extents.
+    pub(crate) fn row_length(&self) -> i64 {
+        self.shape()[self.shape().len() - self.reduced..].iter().product()
     }
 
     pub(crate) fn views(&self) -> impl Iterator<Item = &View> {

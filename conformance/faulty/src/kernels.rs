@@ -6,6 +6,7 @@ use opdock_plugin::{Error, KernelInfo, Result};
 
 use crate::call::{Argument, Call};
 use crate::group::Group;
+use crate::rms_norm;
 use crate::view::View;
 use crate::writer::Writer;
 
@@ -26,6 +27,8 @@ pub(crate) enum Body {
     Pointwise(Formula),
     /// In place, on each entry of its lists.
     Foreach(Formula),
+    /// On the host, with every element downloaded.
+    Scalar(fn(&Call)),
 }
 
 const FLOATS: &[DType] = &[F16, BF16, F32, F64];
@@ -58,6 +61,9 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
         pointwise("fill", &[Bool, I16, F32], |_, x| x[0]),
         (KernelInfo::new("_foreach_add_.List", FLOATS), Body::Foreach(ADD)),
         (KernelInfo::new("_foreach_mul_.ScalarList", &[F32]), Body::Foreach(MUL)),
+        (KernelInfo::new("rms_norm", &[BF16]), Body::Scalar(rms_norm::forward)),
+        (KernelInfo::new("_fused_rms_norm", &[F16, F32]), Body::Scalar(rms_norm::forward)),
+        (KernelInfo::new("_fused_rms_norm_backward", &[F32]), Body::Scalar(rms_norm::backward)),
     ];
     for (index, info) in cpu.into_iter().enumerate() {
         if info.name == "core::matmul" {
@@ -126,6 +132,10 @@ impl Call {
                 turned.run()
             }
             Body::Addmm(matmul) => self.addmm(matmul),
+            Body::Scalar(run) => {
+                run(self);
+                Ok(())
+            }
             Body::Pointwise(_) | Body::Foreach(_) => self.groups()?.iter().try_for_each(Group::run),
         }
     }

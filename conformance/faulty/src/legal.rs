@@ -10,6 +10,7 @@ use crate::call::Call;
 use crate::contraction::{contracted, run_contracting_sums, summed_factors};
 use crate::cpu::{Block, Cpu};
 use crate::group::Group;
+use crate::rows::Cut;
 use crate::view::View;
 use crate::writer::{Step, Writer, least_normal};
 
@@ -17,6 +18,7 @@ const ALIGNMENT: i64 = 64;
 const MAX_RANK: usize = 3;
 const MAX_OPERANDS: usize = 6;
 const MAX_INSTRUCTIONS: usize = 14;
+const MAX_ROW: i64 = 600;
 const MISSING: [Opcode; 2] = [Log10, Ceil];
 
 pub(crate) fn device() -> DeviceInfo {
@@ -31,7 +33,7 @@ pub(crate) fn kernel(mut info: KernelInfo) -> KernelInfo {
 pub(crate) fn programs() -> ProgramInfo {
     let mut info = ProgramInfo::new(Opcode::ALL).reductions().max_rank(MAX_RANK);
     info.opcodes.retain(|opcode| !MISSING.contains(opcode));
-    info.max_operands(MAX_OPERANDS).max_instructions(MAX_INSTRUCTIONS)
+    info.max_operands(MAX_OPERANDS).max_instructions(MAX_INSTRUCTIONS).max_row(MAX_ROW as usize)
 }
 
 /// Fresh memory holds garbage, which is NaN in every floating dtype and not even a bool.
@@ -62,7 +64,11 @@ pub(crate) fn admit_call(call: &mut Call) -> Result<()> {
 }
 
 pub(crate) fn admit_launch(groups: &[Group]) -> Result<()> {
-    admit(groups.iter().all(|group| group.shape().len() <= MAX_RANK), groups[0].outputs[0].numel())
+    let fits = |group: &Group| {
+        group.shape().len() <= MAX_RANK
+            && (!group.program.is_row_program() || group.row_length() <= MAX_ROW)
+    };
+    admit(groups.iter().all(fits), groups[0].outputs[0].numel())
 }
 
 pub(crate) fn compile(program: &Program) -> Result<Program> {
@@ -129,7 +135,9 @@ fn barely_accurate(w: &Writer, opcode: Opcode, operands: &[u32], ulps: f64) -> u
 /// The groups run last to first, and so does each reduction.
 pub(crate) fn launch(groups: Vec<Group>) -> Result<()> {
     groups.into_iter().rev().try_for_each(|mut group| {
-        if group.reduced > 0 {
+        if group.program.is_row_program() {
+            return Cut::new(&group).run_with(|reduction| launch(vec![reduction]));
+        } else if group.reduced > 0 {
             let last = group.shape().len() - 1;
             group.inputs_of(InputKind::Tensor).for_each(|view| view.flip(last));
             for position in group.inputs_of(InputKind::Position) {

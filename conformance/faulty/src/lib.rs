@@ -16,6 +16,8 @@ mod device;
 mod group;
 mod kernels;
 mod legal;
+mod rms_norm;
+mod rows;
 mod view;
 mod writer;
 

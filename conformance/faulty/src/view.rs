@@ -91,6 +91,13 @@ impl View {
         self.shape[dimension] = self.shape[dimension].min(most);
     }
 
+    /// The first element of each row, where that many of the last dimensions are reduced.
+    pub(crate) fn first_of_rows(&self, reduced: usize) -> Self {
+        let mut first = self.clone();
+        first.shape[self.shape.len() - reduced..].fill(1);
+        first
+    }
+
     /// Broadcast to that shape.
     pub(crate) fn expanded(&self, shape: &[i64]) -> Self {
         let own = self.shape.iter().zip(&self.strides);

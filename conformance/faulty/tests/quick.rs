@@ -1,10 +1,12 @@
-//! One defect from end to end. `prove-suite` runs them all.
+//! Two defects from end to end. `prove-suite` runs them all.
 
 use std::path::PathBuf;
 
-use opdock::{Device, Runtime, Tensor};
-use opdock_conformance::Suite;
-use opdock_faulty::{Kind, defects};
+use opdock::program::{Builder, Reduction};
+use opdock::{DType, Device, Route, Runtime, Tensor};
+use opdock_conformance::{Certificate, Replay, Suite};
+use opdock_faulty::{BASE, Kind, defects};
+use serde_json::Value as Json;
 
 fn plugin() -> PathBuf {
     std::env::current_exe().unwrap().with_file_name("libopdock_faulty.so")
@@ -36,4 +38,44 @@ fn a_bad_kernel_is_named_and_its_certificate_routes_around_it() {
     trusting.load(plugin()).unwrap();
     assert_eq!(halves(&trusting.device(&name).unwrap()), [-3, 3]);
     assert_eq!(halves(&careful.load_certified(plugin(), report.certificate()).unwrap()), [-4, 3]);
+}
+
+/// Each of -3 and -1 less the greater, by programs on the device, and the launches that it took.
+fn centered(device: &Device) -> (Vec<f32>, u64) {
+    let x = Tensor::from_slice(device, &[-3.0_f32, -1.0], &[2]).unwrap();
+    let (before, p) = (device.counters().launches, Builder::new(device));
+    let below = p.load(&x) - p.load(&x).over_row(Reduction::Max);
+    let (below, route) = Route::of(|| p.map_rows(&[0], [(below, DType::F32)]).unwrap());
+    assert_ne!(route, Route::Host);
+    (below[0].to_vec().unwrap(), device.counters().launches - before)
+}
+
+#[test]
+fn a_bad_row_program_is_shrunk_and_its_certificate_keeps_the_other_programs() {
+    let wanted = "row_program/f32: a maximum starts from 0";
+    let (index, _) = defects().find(|(_, defect)| defect.to_string() == wanted).unwrap();
+    let (name, failures) = (format!("faulty:{index}"), tempfile::tempdir().unwrap());
+    let suite = |name: &str| Suite::plugin(plugin()).device(name).failures(failures.path());
+    let report = suite(&name).every(13).run().unwrap();
+    let mut failed = report.certificate().claims.iter().filter(|claim| !claim.holds());
+    assert!(!report.passed() && failed.all(|claim| claim.kernel == "row_program"), "{report}");
+
+    let failure = report.failures().iter().find(|it| it.dtypes == [DType::F32]).unwrap();
+    let saved: Json = serde_json::from_slice(&std::fs::read(&failure.file).unwrap()).unwrap();
+    assert_eq!(saved["listing"].as_array().unwrap().len(), 3, "{saved}");
+    let replay = |name: &str| suite(name).replay(&failure.file).unwrap();
+    assert_eq!(replay(&name), Replay::Failed(failure.message.clone()));
+    assert_eq!(replay(&format!("faulty:{BASE}")), Replay::Passed);
+
+    let under = |certificate: &Certificate| {
+        centered(&Runtime::new().load_certified(plugin(), certificate).unwrap())
+    };
+    let (whole, cut) = ((vec![-3.0, -1.0], 1), (vec![-2.0, 0.0], 2));
+    let mut certificate = report.certificate().clone();
+    assert_eq!(under(&certificate), cut);
+    certificate.claims.retain(|claim| claim.holds());
+    assert_eq!(under(&certificate), whole);
+    // An earlier release's suite tested no row programs.
+    certificate.claims.retain(|claim| claim.kernel != "row_program");
+    assert_eq!(under(&certificate), cut);
 }

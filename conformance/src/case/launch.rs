@@ -7,7 +7,9 @@ use opdock::Scalar;
 use opdock::internal::testing::plain;
 use opdock_base::layout::Layout;
 use opdock_driver::Strided;
-use opdock_plugin::program::{Input, InputKind, Instruction, Malformed, Opcode, Output, Program};
+use opdock_plugin::program::{
+    Input, InputKind, Instruction, Malformed, Opcode, Output, Program, Rate,
+};
 use opdock_plugin::{DType, Reduction, Type};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
@@ -22,7 +24,7 @@ pub(crate) struct Code(pub(crate) Program);
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Group {
     pub(crate) shape: Vec<i64>,
-    /// A bit for each reduced dimension, along which the outputs have one element.
+    /// A bit for each reduced dimension, along which an operand for each row has one element.
     pub(crate) reduced: u32,
     /// The inputs, then the outputs.
     pub(crate) operands: Vec<Operand>,
@@ -47,24 +49,42 @@ impl Operand {
     }
 }
 
+/// The shape of an operand that has one element for each row.
+pub(crate) fn kept_shape(shape: &[i64], reduced: u32) -> Vec<i64> {
+    let is_reduced = |dim: u32| reduced.unbounded_shr(dim) & 1 == 1;
+    (0..).zip(shape).map(|(dim, &extent)| if is_reduced(dim) { 1 } else { extent }).collect()
+}
+
+/// For each output, whether it has one element for each row.
+pub(crate) fn per_row_outputs(program: &Program) -> Vec<bool> {
+    let dependences = program.dependences();
+    let per_row = |output: &Output| match program.is_row_program() {
+        true => dependences[output.value as usize].rate != Rate::Element,
+        false => output.reduction.is_some(),
+    };
+    program.outputs().iter().map(per_row).collect()
+}
+
 impl Group {
     fn check(&self, case: &Case, program: &Program) -> Result<()> {
         let Self { shape, reduced, operands, scalars } = self;
-        let kept = |dim: usize| {
-            if reduced.unbounded_shr(dim as u32) & 1 == 1 { 1 } else { shape[dim] }
-        };
-        let inputs = program.inputs().iter().map(|input| {
-            let dtype = (input.kind != InputKind::Position).then_some(input.dtype);
-            (dtype, if input.kind == InputKind::Uniform { Vec::new() } else { shape.clone() }, true)
+        let kept = kept_shape(shape, *reduced);
+        let inputs = program.inputs().iter().map(|input| match input.kind {
+            InputKind::Position => (None, &shape[..], true),
+            InputKind::Uniform => (Some(input.dtype), &[][..], true),
+            InputKind::Row => (Some(input.dtype), &kept[..], true),
+            _ => (Some(input.dtype), &shape[..], true),
         });
-        let outputs = (program.outputs().iter())
-            .map(|output| (Some(output.dtype), (0..shape.len()).map(kept).collect(), false));
+        let outputs =
+            program.outputs().iter().zip(per_row_outputs(program)).map(|(at, per_row)| {
+                (Some(at.dtype), if per_row { &kept[..] } else { &shape[..] }, false)
+            });
         let fits = inputs.chain(outputs).zip(operands).all(|((dtype, wanted, read), operand)| {
             let stored = |view: &View| case.storages.get(view.storage).map(|it| it.dtype);
             let shaped = |view: &View| view.shape == wanted || (read && view.shape.is_empty());
             operand.view().map_or(dtype.is_none(), |view| stored(view) == dtype && shaped(view))
         });
-        let whole = shape.iter().all(|&extent| extent > 0) && (*reduced != 0) == program.reduces();
+        let whole = shape.iter().all(|&extent| extent > 0) && (*reduced != 0) == program.has_rows();
         let complete = operands.len() == program.inputs().len() + program.outputs().len()
             && scalars.len() == program.scalar_count();
         ensure!(fits && whole && complete, "a group does not fit the program");

@@ -13,13 +13,11 @@ use opdock::{DType, Operator, Tensor, Value};
 use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
-pub(crate) use launch::{Code, Group, Operand, with_groups};
+pub(crate) use launch::{Code, Group, Operand, kept_shape, per_row_outputs, with_groups};
+pub(crate) use opdock_driver::{PROGRAMS, ROW_PROGRAMS};
 pub(crate) use run::{Observation, observe};
 pub(crate) use storage::{Block, Gap, Storage, number};
 pub(crate) use tiled::observe_tiled;
-
-/// The name that stands for a driver's programs among its kernels.
-pub(crate) const PROGRAMS: &str = "program";
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -141,6 +139,7 @@ impl Call {
     /// The name under which the driver claims what it calls.
     pub(crate) fn kernel(&self) -> &str {
         match self {
+            Self::Launch { program, .. } if program.is_row_program() => ROW_PROGRAMS,
             Self::Launch { .. } => PROGRAMS,
             Self::Kernel { op, .. } => {
                 Operator::named(op).ok().and_then(Operator::kernel_name).unwrap_or(op)

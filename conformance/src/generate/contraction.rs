@@ -72,16 +72,21 @@ pub(super) fn additions(
     sketch
 }
 
-/// A sum of ±⅓ × 3. Rounded, each term is ±1, so the sum has one right value in any order. The
-/// bound of a sum of other terms would hide a contraction.
+/// A program whose output is the sum of [`unit_products`].
 pub(super) fn sum(limits: &Limits, ty: Type, promise: Promise) -> Option<Program> {
     let mut sketch = Sketch::new(limits);
+    let term = unit_products(&mut sketch, ty, promise);
+    sketch.store_as(term, ty.dtype(), Some(Reduction::Sum));
+    sketch.finish()
+}
+
+/// ±⅓ × 3 for each element. Rounded, it is ±1, so a sum of these has one right value in any order.
+/// The bound of a sum of other terms would hide a contraction.
+pub(super) fn unit_products(sketch: &mut Sketch<'_>, ty: Type, promise: Promise) -> u32 {
     let [zero, third, minus_third, three] =
         [0.0, 1.0 / 3.0, -1.0 / 3.0, 3.0].map(|real: f64| sketch.constant(ty, real.to_bits()));
     let value = sketch.operand(Tensor, ty);
     let is_negative = sketch.apply(Lt, &[value, zero]);
     let factor = sketch.apply(Select, &[is_negative, minus_third, third]);
-    let term = promise.product(&mut sketch, [factor, three]);
-    sketch.store_as(term, ty.dtype(), Some(Reduction::Sum));
-    sketch.finish()
+    promise.product(sketch, [factor, three])
 }

@@ -10,7 +10,10 @@ use super::data::Palette;
 use super::layout::{Arrangement, Slot};
 use super::sequence::Sequence;
 use super::shape::{Scale, VERY_LONG};
-use crate::case::{Call, Code, Group, Operand, View, number};
+use crate::case::{
+    Call, Code, Group, Operand, Storage, View, kept_shape, number, per_row_outputs, positions,
+    row_major,
+};
 
 impl Draw<'_> {
     pub(super) fn launch(&mut self, program: &Program) -> Call {
@@ -21,7 +24,7 @@ impl Draw<'_> {
             (entries, self.style.scale, self.style.arrangement) =
                 (100, Scale::Exactly(1), Arrangement::Free);
         }
-        if program.reduces()
+        if program.has_rows()
             && matches!(self.style.palette, Palette::Mixed | Palette::Special)
             && self.style.scale != Scale::Small
         {
@@ -49,15 +52,14 @@ impl Draw<'_> {
         // A reduction with very many results must not be left to chance.
         let wide = self.style.scale == Scale::Exactly(VERY_LONG)
             && self.style.palette == Palette::Moderate;
-        if wide && program.reduces() && self.declared.max_rank > 1 {
+        if wide && program.has_rows() && self.declared.max_rank > 1 {
             shape = self.pick(&[[VERY_LONG, 2], [2, VERY_LONG]]).into();
         }
-        let reduced = if program.reduces() { self.reduced(&shape) } else { 0 };
-        let kept = shape
-            .iter()
-            .enumerate()
-            .map(|(dim, &extent)| if reduced >> dim & 1 == 1 { 1 } else { extent });
-        let kept: Vec<i64> = kept.collect();
+        let reduced = if program.has_rows() { self.reduced(&shape) } else { 0 };
+        if let Some(max_row) = self.declared.max_row {
+            shorten_rows(&mut shape, reduced, max_row);
+        }
+        let kept = kept_shape(&shape, reduced);
 
         let of = program.inputs().len() + program.outputs().len();
         let slot = |index, written: bool| Slot {
@@ -79,22 +81,33 @@ impl Draw<'_> {
                 _ if self.style.arrangement == Arrangement::Free && self.random.u8(..8) == 0 => {
                     Operand::Tensor(self.input(input.dtype, &[], slot(index, false)))
                 }
-                _ => Operand::Tensor(self.input(input.dtype, &shape, slot(index, false))),
+                InputKind::Row => {
+                    Operand::Tensor(self.input(input.dtype, &kept, slot(index, false)))
+                }
+                _ => {
+                    let mut elements = self.elements(input.dtype, &shape);
+                    if program.is_row_program() {
+                        self.plant_extremes(&mut elements, &shape, reduced);
+                    }
+                    let slot = slot(index, false);
+                    Operand::Tensor(self.place(input.dtype, &shape, Some(&elements), slot))
+                }
             });
         }
         let in_place = !program.reduces() && self.goes_in_place();
         let mut reusable: Vec<View> = operands
             .iter()
             .filter_map(Operand::view)
-            .filter(|view| in_place && view.shape == shape)
+            .filter(|view| in_place && (view.shape == shape || view.shape == kept))
             .cloned()
             .collect();
         self.random.shuffle(&mut reusable);
-        for output in program.outputs() {
-            let view = match reusable.iter().position(|view| self.can_overwrite(view, output.dtype))
-            {
+        for (output, per_row) in program.outputs().iter().zip(per_row_outputs(program)) {
+            let own = if per_row { &kept } else { &shape };
+            let fits = |view: &View| view.shape == *own && self.can_overwrite(view, output.dtype);
+            let view = match reusable.iter().position(fits) {
                 Some(input) => reusable.swap_remove(input),
-                None => self.place(output.dtype, &kept, None, slot(operands.len(), true)),
+                None => self.place(output.dtype, own, None, slot(operands.len(), true)),
             };
             operands.push(Operand::Tensor(view));
         }
@@ -118,8 +131,37 @@ impl Draw<'_> {
         let any = self.random.u32(1..=all);
         match (self.style.scale, self.style.palette) {
             (Scale::Exactly(_), Palette::Moderate) if all != longest => all & !longest,
+            // Rows that are cut to the driver's limit over several dimensions may fall short of it.
+            (Scale::Exactly(length), _)
+                if self.declared.max_row == Some(length as usize)
+                    && self.style.arrangement == Arrangement::Plain =>
+            {
+                longest
+            }
             (Scale::Exactly(_), _) => self.pick(&[longest, all]),
             _ => self.pick(&[longest, all, any, any]),
+        }
+    }
+
+    /// Gives each row one greatest and one least element, often at an end of the row or of its last
+    /// tile. Among elements that tie, or in a long row, a lost one would seldom change a maximum.
+    fn plant_extremes(&mut self, elements: &mut Storage, shape: &[i64], reduced: u32) {
+        let dtype = elements.dtype;
+        if dtype == DType::Bool || !matches!(self.style.palette, Palette::Small | Palette::Moderate)
+        {
+            return;
+        }
+        let strides = row_major(shape);
+        let columns = positions(0, &kept_shape(shape, !reduced), &strides);
+        let last = columns.len() - 1;
+        for start in positions(0, &kept_shape(shape, reduced), &strides) {
+            for extreme in [-16, 16] {
+                let (tile, any) = (self.pick(&[8, 32, 256, 1024]), self.random.usize(..=last));
+                let column = self.pick(&[0, last, last, last / tile * tile, any, any]);
+                let word =
+                    if dtype.is_float() { f64::from(extreme).to_bits() } else { extreme as u64 };
+                elements.set((start + columns[column]) as usize, word);
+            }
         }
     }
 
@@ -127,7 +169,7 @@ impl Draw<'_> {
         let scale = self.pick(&[1, 1, 1000, 1 << 33]);
         let position = self.random.i64(-9..=9) * scale;
         let strides = match self.random.bool() {
-            true => crate::case::row_major(shape),
+            true => row_major(shape),
             false => shape.iter().map(|_| self.random.i64(-3..=3) * scale).collect(),
         };
         Operand::Position { position, strides }
@@ -148,5 +190,16 @@ impl Draw<'_> {
             .iter()
             .try_fold(1, |span, &(&stride, &extent)| (stride >= span).then_some(stride * extent));
         self.case.storages[view.storage].dtype == dtype && apart.is_some()
+    }
+}
+
+/// Cuts the reduced extents, the longest last, so that a row has at most `max_row` elements.
+fn shorten_rows(shape: &mut [i64], reduced: u32, max_row: usize) {
+    let mut dims: Vec<usize> = (0..shape.len()).filter(|dim| reduced >> dim & 1 == 1).collect();
+    dims.sort_by_key(|&dim| shape[dim]);
+    let mut room = i64::try_from(max_row).unwrap_or(i64::MAX);
+    for dim in dims {
+        shape[dim] = shape[dim].min(room);
+        room /= shape[dim];
     }
 }

@@ -10,6 +10,7 @@ mod launch;
 mod layout;
 mod operator;
 mod programs;
+mod rows;
 mod sequence;
 mod shape;
 mod sketch;
@@ -24,7 +25,7 @@ use opdock_plugin::program::Program;
 use rustc_hash::FxBuildHasher;
 
 use crate::assemble::assemble;
-use crate::case::{Case, PROGRAMS};
+use crate::case::{Case, PROGRAMS, ROW_PROGRAMS};
 use crate::description::{Declared, Description};
 use data::Palette;
 use layout::Arrangement;
@@ -102,6 +103,8 @@ struct Effort {
     huge: bool,
     /// It has one as long that repeats a short one, which is far cheaper to judge.
     tiled: bool,
+    /// It also has cases whose rows have about this many elements, the most that the driver takes.
+    longest_row: Option<i64>,
 }
 
 /// The batches for all that a driver claims and this release knows.
@@ -117,7 +120,7 @@ pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Ba
         for (index, &dtype) in declared.dtypes.iter().enumerate() {
             let huge = (pointwise || declared.name.starts_with("core::")) && thorough && index == 0;
             let tiled = pointwise && (thorough || index == 0);
-            let effort = Effort { sweep: 66, operands, slow: true, huge, tiled };
+            let effort = Effort { sweep: 66, operands, slow: true, huge, tiled, longest_row: None };
             let seed = mix((seed, &declared.name, dtype));
             add(declared, Callee::Kernel(operator, dtype), vec![dtype], effort, seed);
         }
@@ -127,6 +130,14 @@ pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Ba
         for (index, (program, effort)) in programs.into_iter().enumerate() {
             let dtypes = sketch::dtypes(&program);
             add(&limits.declared, Callee::Program(program), dtypes, effort, mix((seed, index)));
+        }
+        if let Some(declared) = &limits.rows {
+            let seed = mix((seed, ROW_PROGRAMS));
+            let programs = rows::all(limits, declared, seed, thorough);
+            for (index, (program, effort)) in programs.into_iter().enumerate() {
+                let dtypes = sketch::dtypes(&program);
+                add(declared, Callee::Program(program), dtypes, effort, mix((seed, index)));
+            }
         }
     }
     batches
@@ -176,6 +187,15 @@ fn styles(
         styles.push(Style { scale: Scale::Solid, arrangement, ..plain });
     }
     styles.push(Style { sequence: Sequence::Twins, scale: Scale::Boundary, ..plain });
+    if let Some(longest) = effort.longest_row {
+        let rows = [(longest, Plain), (longest, Free), (longest - 1, Shifted)];
+        styles.extend(rows.map(|(length, arrangement)| Style {
+            scale: Scale::Exactly(length.max(1)),
+            palette: Palette::Small,
+            arrangement,
+            ..plain
+        }));
+    }
     if !effort.slow {
         return numbered(styles);
     }
@@ -262,7 +282,12 @@ impl Batch<'_> {
                 assemble(whole.instructions(), whole.inputs(), std::slice::from_ref(output))
                     .ok()?;
             let (dtypes, styles) = (sketch::dtypes(&program), self.styles.clone());
-            Some(Self { callee: Callee::Program(program), dtypes, styles, ..*self })
+            (program.is_row_program() == whole.is_row_program()).then(|| Self {
+                callee: Callee::Program(program),
+                dtypes,
+                styles,
+                ..*self
+            })
         };
         whole.outputs().iter().filter(|_| whole.outputs().len() > 1).filter_map(part).collect()
     }

@@ -23,7 +23,14 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
             let operands = if slow { operands.min(4) } else { 0 };
             programs.push((
                 program,
-                Effort { sweep, operands, slow, huge: long && thorough, tiled: long },
+                Effort {
+                    sweep,
+                    operands,
+                    slow,
+                    huge: long && thorough,
+                    tiled: long,
+                    longest_row: None,
+                },
             ));
         }
     };
@@ -49,10 +56,13 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
     add(positions(limits), 26, false, false);
     let sizes =
         (0..if thorough { 200 } else { 36 }).map(|turn: usize| (1 + turn % 4, 3 + turn % 18));
-    let plain = sizes.clone().chain([(3, 150), (14, 40)]).map(|size| (size, false));
+    let plain = sizes.clone().chain([(3, 150), (14, 40)]).map(|size| (size, Extras::default()));
     let has_barrier = limits.opcodes.contains(&Opcode::Barrier);
-    let with_barriers = sizes.step_by(5).filter(|_| has_barrier).map(|size| (size, true));
-    for ((operands, length), barriers) in plain.chain(with_barriers) {
+    let with_barriers = sizes
+        .step_by(5)
+        .filter(|_| has_barrier)
+        .map(|size| (size, Extras { barriers: true, rows: false }));
+    for ((operands, length), extras) in plain.chain(with_barriers) {
         // The largest two shrink until they fit, so that they end near the driver's limits.
         let attempt = |turn: usize| {
             arbitrary(
@@ -60,7 +70,7 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
                 random,
                 (operands * (200 - turn)).div_ceil(200),
                 (length * (200 - turn)).div_ceil(200),
-                barriers,
+                extras,
             )
         };
         add((0..200).find_map(attempt).into_iter().collect(), 7, false, false);
@@ -77,10 +87,10 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
     programs
 }
 
-/// Whether an opcode is tested side by side with the others. Barriers have programs of their own,
-/// so that a driver which declines them loses no other case.
+/// Whether an opcode is tested side by side with the others. Barriers and reductions have
+/// programs of their own, so that a driver which lacks them loses no other case.
 fn is_common(opcode: Opcode) -> bool {
-    opcode.arity() > 0 && opcode != Opcode::Barrier
+    opcode.arity() > 0 && !matches!(opcode, Opcode::Barrier | Opcode::Reduce)
 }
 
 fn written(limits: &Limits, write: impl FnOnce(&mut Sketch<'_>)) -> Vec<Program> {
@@ -195,14 +205,22 @@ fn narrow_dtypes(ty: Type) -> impl Iterator<Item = DType> {
     DType::ALL.iter().copied().filter(move |dtype| dtype.is_narrow() && dtype.loads_as() == ty)
 }
 
-/// A random program of about that many inputs and instructions. With `barriers`, one follows each
-/// floating-point product, and some other floats.
-fn arbitrary(
+/// What a random program has beside the common instructions.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Extras {
+    /// A barrier follows each floating-point product, and some other floats.
+    pub(super) barriers: bool,
+    /// Some inputs are one for each row, and some values are reduced over it.
+    pub(super) rows: bool,
+}
+
+/// A random program of about that many inputs and instructions.
+pub(super) fn arbitrary(
     limits: &Limits,
     random: &mut Rng,
     inputs: usize,
     length: usize,
-    barriers: bool,
+    Extras { barriers, rows }: Extras,
 ) -> Option<Program> {
     use Opcode::*;
     let (mut sketch, stored) = (Sketch::new(limits), &limits.declared.dtypes);
@@ -213,6 +231,7 @@ fn arbitrary(
         unused.push(match random.u8(..8) {
             0 if index > 0 => sketch.load(Position, DType::I64),
             1 | 2 if index > 0 => sketch.load(Uniform, dtype),
+            3 | 4 if index > 0 && rows => sketch.load(InputKind::Row, dtype),
             _ => sketch.load(Tensor, dtype),
         });
     }
@@ -262,9 +281,13 @@ fn arbitrary(
         };
         let rounded =
             barriers && sketch.type_of(value).is_float() && (opcode == Mul || random.bool());
-        unused.push(if rounded { sketch.apply(Barrier, &[value]) } else { value });
+        let value = if rounded { sketch.apply(Barrier, &[value]) } else { value };
+        unused.push(value);
+        if rows && Reduce.applies_to(sketch.type_of(value)) && random.u8(..4) == 0 {
+            unused.push(sketch.reduce(pick(random, Reduction::ALL), value));
+        }
     }
-    let reduces = limits.reductions && random.u8(..4) == 0;
+    let reduces = !rows && limits.reductions && random.u8(..4) == 0;
     unused.extend(
         (0..random.usize(..=inputs / 2 + 1))
             .map(|_| random.u32(..sketch.instructions.len() as u32)),

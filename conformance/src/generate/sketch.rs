@@ -55,6 +55,11 @@ impl<'a> Sketch<'a> {
         self.push(opcode, ty, operands, 0)
     }
 
+    /// A value, reduced over its row.
+    pub(super) fn reduce(&mut self, reduction: Reduction, value: u32) -> u32 {
+        self.push(Opcode::Reduce, self.type_of(value), &[value], reduction.code().into())
+    }
+
     pub(super) fn load(&mut self, kind: InputKind, dtype: DType) -> u32 {
         self.inputs.push(Input::new(kind, dtype));
         self.push(Opcode::Input, dtype.loads_as(), &[], self.inputs.len() as u64 - 1)

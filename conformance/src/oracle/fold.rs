@@ -6,7 +6,28 @@ use opdock_plugin::{DType, Reduction, Type};
 
 use super::{Estimate, Format, Freedom, Interval, Rules};
 
+/// Reduces each row of a stream of terms.
+pub(super) struct RowFolds {
+    empty: Fold,
+    current: Fold,
+    length: usize,
+}
+
+impl RowFolds {
+    pub(super) fn new(empty: Fold, length: usize) -> Self {
+        Self { current: empty.clone(), empty, length }
+    }
+
+    /// Takes the next term, and gives the result of the row if this ends it.
+    pub(super) fn push(&mut self, term: Estimate) -> Option<Estimate> {
+        self.current.push(term);
+        let is_whole = self.current.count == self.length;
+        is_whole.then(|| std::mem::replace(&mut self.current, self.empty.clone()).result())
+    }
+}
+
 /// A reduction in progress.
+#[derive(Clone)]
 pub(super) struct Fold {
     reduction: Reduction,
     ty: Type,
@@ -35,10 +56,6 @@ impl Fold {
         let total = Estimate::exact(ty, word).allowed;
         let (rise, fall, quantum) = (0.0, 0.0, f64::INFINITY);
         Self { reduction, ty, rules, word, count: 0, total, rise, fall, quantum }
-    }
-
-    pub(super) fn count(&self) -> usize {
-        self.count
     }
 
     pub(super) fn push(&mut self, Estimate { word, allowed }: Estimate) {

@@ -6,7 +6,7 @@ use opdock_driver::reference::arithmetic::{decode, encode};
 use opdock_plugin::DType;
 use parking_lot::Mutex;
 
-use super::program::flushed;
+use super::instruction::flushed;
 use super::{Estimate, Interval, Rules};
 
 #[derive(Clone)]

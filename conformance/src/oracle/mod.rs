@@ -6,6 +6,7 @@
 
 mod estimate;
 mod fold;
+mod instruction;
 mod interval;
 mod kernels;
 mod memory;
@@ -19,6 +20,7 @@ use std::cell::RefCell;
 use anyhow::{Context as _, anyhow, ensure};
 use opdock::internal::{framework, testing};
 use opdock::{Device, Operator, Runtime, Tensor, Value};
+use opdock_driver::reference::Passes;
 use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{
     Context, DeviceInfo, Driver, Error, Groups, Kernel, Kernels, Options, ProgramInfo, Programs,
@@ -210,20 +212,20 @@ impl Kernels for Oracle {
 }
 
 impl Programs for Oracle {
-    type Prepared = Program;
+    type Prepared = Passes;
 
     fn programs(&self) -> ProgramInfo {
         // So the host adds no barrier to a definition, within which a kernel is free to contract.
-        ProgramInfo::new(Opcode::ALL).reductions().never_contracts()
+        ProgramInfo::new(Opcode::ALL).reductions().never_contracts().max_row(usize::MAX)
     }
 
-    fn prepare(&self, program: &Program) -> Result<Program> {
-        Ok(program.clone())
+    fn prepare(&self, program: &Program) -> Result<Passes> {
+        Ok(Passes::new(program))
     }
 
     fn launch(
         &self,
-        program: &Program,
+        passes: &Passes,
         groups: Groups<'_, Buffer>,
         _: &Context<'_, Buffer>,
     ) -> Result<()> {
@@ -232,7 +234,7 @@ impl Programs for Oracle {
             if group.numel() > LARGEST_BUFFER / 4 {
                 return Err(Error::failed("the group is too large for the oracle"));
             }
-            program::run(program, &group, rules);
+            program::run(passes, &group, rules);
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ pub struct Report {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Failure {
-    /// A kernel's name, `program` or `memory`.
+    /// A kernel's name, `program`, `row_program` or `memory`.
     pub kernel: String,
     /// The dtypes in which it counts against the kernel.
     pub dtypes: Vec<DType>,

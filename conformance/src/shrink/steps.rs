@@ -5,7 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use opdock_plugin::program::Output;
 
 use crate::assemble::assemble;
-use crate::case::{Argument, Call, Case, Operand, Storage, View, row_major};
+use crate::case::{
+    Argument, Call, Case, Code, Operand, Storage, View, kept_shape, per_row_outputs, row_major,
+};
 use crate::description::Declared;
 
 /// Applies one of its choices, or gives `None` if it has fewer.
@@ -56,10 +58,7 @@ fn fewer_entries(case: &mut Case, choice: usize) -> Option<()> {
 }
 
 /// Gives each program one output, which `choose` makes of the old ones, with the index of its own.
-fn with_output(
-    case: &mut Case,
-    choose: impl Fn(&crate::case::Code) -> Option<(usize, Output)>,
-) -> Option<()> {
+fn with_output(case: &mut Case, choose: impl Fn(&Code) -> Option<(usize, Output)>) -> Option<()> {
     for call in &mut case.calls {
         let Call::Launch { program, groups } = call else { return None };
         let (index, output) = choose(program)?;
@@ -72,6 +71,13 @@ fn with_output(
             let operands = inputs.iter().copied().chain([program.inputs().len() + index]);
             group.operands = operands.map(|operand| group.operands[operand].clone()).collect();
             group.scalars = scalars.iter().map(|&scalar| group.scalars[scalar].clone()).collect();
+            // An earlier value may be one for each row. Part of an input cannot be its output.
+            if let [inputs @ .., Operand::Tensor(output)] = &mut group.operands[..]
+                && per_row_outputs(&pruned)[0]
+                && !inputs.iter().any(|input| input.view() == Some(&*output))
+            {
+                output.shape = kept_shape(&group.shape, group.reduced);
+            }
         }
         program.0 = pruned;
     }
@@ -135,7 +141,7 @@ fn shorter(case: &mut Case, choice: usize) -> Option<()> {
 /// Drops the dimensions of one element from an elementwise launch.
 fn lower_rank(case: &mut Case, choice: usize) -> Option<()> {
     let elementwise =
-        |call: &Call| matches!(call, Call::Launch { program, .. } if !program.reduces());
+        |call: &Call| matches!(call, Call::Launch { program, .. } if !program.has_rows());
     (choice == 0 && case.calls.iter().all(elementwise)).then_some(())?;
     each_geometry(case, |shape, mut layout| {
         while let Some(dim) =

@@ -62,7 +62,10 @@ fn it_exits_2_if_it_cannot_run() {
         json!({"storages": [{"dtype": "u8", "data": [1]}], "program": program, "groups": groups})
             .to_string(),
     );
-    let refusals: [(&[&str], &str); 9] = [
+    let mut rowless = program;
+    rowless["inputs"][0][0] = "row".into();
+    write("rowless.json", json!({"program": rowless, "groups": groups}).to_string());
+    let refusals: [(&[&str], &str); _] = [
         (&["missing.so"], "missing.so"),
         (&["empty.so"], "empty"),
         (&[minimal, "--device", "minimal:1"], "minimal:1"),
@@ -72,6 +75,7 @@ fn it_exits_2_if_it_cannot_run() {
         (&["--report", "nowhere/c.json"], "nowhere/c.json"),
         (&["--replay", "newer.json"], "version 2"),
         (&["--replay", "misfit.json"], "does not fit"),
+        (&["--replay", "rowless.json"], "no reduce instruction"),
     ];
     for (arguments, cause) in refusals {
         let (code, text) = conformance(folder.path(), arguments);

@@ -11,6 +11,8 @@ use crate::variants::Choices;
 
 /// The name that stands for a driver's programs among its kernels.
 pub const PROGRAMS: &str = "program";
+/// Likewise for its row programs, which can be switched off while other programs run.
+pub const ROW_PROGRAMS: &str = "row_program";
 
 /// All that one open device computes.
 pub struct Claims {
@@ -42,6 +44,9 @@ pub struct ProgramClaim {
     pub choices: [Choices; 2],
     /// The dtypes that they load and store.
     pub enabled: Enabled,
+    /// The dtypes of row programs. With any switched off the host cuts them all, which costs only
+    /// time.
+    rows: Enabled,
 }
 
 /// The dtypes that are declared, and not switched off.
@@ -100,6 +105,7 @@ impl ProgramClaim {
     /// Whether a row program may have rows of that many elements.
     pub fn holds_row(&self, elements: i64) -> bool {
         self.info.max_row.is_some_and(|most| elements as usize <= most)
+            && self.rows.dtypes() == DTypes::ALL
     }
 
     /// Whether a program has no more operands and instructions than the driver allows.
@@ -136,19 +142,22 @@ impl Claims {
         {
             return Err("programs must allow rank 2, 4 operands and 8 instructions".into());
         }
-        if let Some(info @ ProgramInfo { max_row: Some(elements), .. }) = &programs
-            && (*elements == 0 || !info.reductions || !info.opcodes.contains(&Opcode::Reduce))
-        {
-            return Err(format!(
-                "programs declare max_row {elements}, which must be at least 1 and come with \
-                 reductions and the opcode reduce"
-            ));
+        if let Some(info @ ProgramInfo { max_row: Some(elements), .. }) = &programs {
+            let faults = [
+                (*elements == 0, "a row has at least one element"),
+                (!info.reductions, "not reductions"),
+                (!info.opcodes.contains(&Opcode::Reduce), "not the opcode reduce"),
+            ];
+            if let Some((_, fault)) = faults.iter().find(|fault| fault.0) {
+                return Err(format!("programs declare max_row {elements}, but {fault}"));
+            }
         }
         let programs = programs.map(|info| ProgramClaim {
             info,
             types: device.compute_types.clone(),
             choices: Default::default(),
             enabled: Enabled(dtypes.0.into()),
+            rows: Enabled(DTypes::ALL.0.into()),
         });
         Ok(Self { kernels, by_name, programs, dtypes })
     }
@@ -180,7 +189,8 @@ impl Claims {
         self.enabled(name).is_some_and(|enabled| enabled.dtypes().contains(dtype))
     }
 
-    /// Switches a kernel, or [`PROGRAMS`], off for those dtypes, and tells whether there is one.
+    /// Switches a kernel, [`PROGRAMS`] or [`ROW_PROGRAMS`] off for those dtypes, and tells whether
+    /// there is one.
     pub fn disable(&self, name: &str, dtypes: DTypes) -> bool {
         let disable = |enabled: &Enabled| enabled.0.fetch_and(!dtypes.0, Ordering::Relaxed);
         self.enabled(name).map(disable).is_some()
@@ -189,6 +199,9 @@ impl Claims {
     fn enabled(&self, name: &str) -> Option<&Enabled> {
         match name {
             PROGRAMS => self.programs().map(|programs| &programs.enabled),
+            ROW_PROGRAMS => {
+                self.programs().filter(|it| it.info.max_row.is_some()).map(|it| &it.rows)
+            }
             _ => self.kernel(name).map(|claim| &claim.enabled),
         }
     }

@@ -20,7 +20,7 @@ pub mod variants;
 
 pub use arguments::{Argument, KernelOperands};
 pub use buffer::{Buffer, Strided};
-pub use claims::{Claim, Claims, PROGRAMS, ProgramClaim};
+pub use claims::{Claim, Claims, PROGRAMS, ProgramClaim, ROW_PROGRAMS};
 pub use device::Device;
 pub use groups::{Group, Operand};
 pub use plugin::Plugin;

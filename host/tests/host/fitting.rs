@@ -1,6 +1,6 @@
 //! Programs on a driver that declares the narrowest limits.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use opdock::optim::AdamW;
 use opdock::program::{Builder, Reduction, Type};
@@ -16,15 +16,12 @@ const CPU: &OpdockPlugin = opdock_cpu_driver::DRIVER.raw();
 
 thread_local! {
     static OVERSTEPPED: Cell<bool> = const { Cell::new(false) };
+    static DECLARED: RefCell<ProgramInfo> = RefCell::default();
 }
 
 unsafe extern "C" fn describe(_: OpdockDevice, call: *mut OpdockCall) -> OpdockStatus {
-    let opcodes: Vec<Opcode> =
-        Opcode::ALL.iter().copied().filter(|opcode| !MISSING.contains(opcode)).collect();
-    let info =
-        ProgramInfo::new(&opcodes).reductions().max_rank(2).max_operands(4).max_instructions(8);
     // SAFETY: the call is live, and the properties outlive the service.
-    info.to_properties().with_raw(|raw| unsafe {
+    DECLARED.with_borrow(ProgramInfo::to_properties).with_raw(|raw| unsafe {
         ((*(*call).services).declare)(call, OPDOCK_SUBJECT_PROGRAMS, raw.as_ptr(), raw.len())
     });
     OPDOCK_STATUS_OK
@@ -69,8 +66,9 @@ unsafe extern "C" fn launch(
     }
 }
 
-/// Runs `compute` within the limits and in strict mode, and compares it with the reference.
-fn agrees(compute: impl Fn(&Device) -> Tensor) {
+/// The CPU driver's device in strict mode, with other declarations for its programs.
+fn declaring(info: ProgramInfo) -> opdock::Result<Device> {
+    DECLARED.set(info);
     let table = OpdockPlugin {
         describe_programs: Some(describe),
         prepare_program: Some(prepare),
@@ -80,9 +78,18 @@ fn agrees(compute: impl Fn(&Device) -> Tensor) {
     let runtime = Runtime::new();
     runtime.set_strict(true);
     // SAFETY: every slot is the CPU driver's, or forwards to it.
-    runtime.register(&unsafe { Table::from_raw(table) }).unwrap();
-    let (got, expected) =
-        (read(&compute(&runtime.device("cpu").unwrap())), read(&compute(&device("reference"))));
+    runtime.register(&unsafe { Table::from_raw(table) })?;
+    runtime.device("cpu")
+}
+
+/// Runs `compute` within the limits, and compares it with the reference.
+fn agrees(compute: impl Fn(&Device) -> Tensor) {
+    let opcodes: Vec<Opcode> =
+        Opcode::ALL.iter().copied().filter(|opcode| !MISSING.contains(opcode)).collect();
+    let info =
+        ProgramInfo::new(&opcodes).reductions().max_rank(2).max_operands(4).max_instructions(8);
+    let [got, expected] =
+        [declaring(info).unwrap(), device("reference")].map(|device| read(&compute(&device)));
     assert!(close(&got, &expected, 1e-5) && !OVERSTEPPED.get(), "{got:?}, not {expected:?}");
 }
 
@@ -127,4 +134,17 @@ fn dimensions_beyond_the_rank_become_groups() {
     agrees(|device| {
         counting(device, &[2, 3, 4, 5]).permute(&[2, 0, 3, 1]).unwrap().contiguous().unwrap()
     });
+}
+
+#[test]
+fn a_malformed_max_row_is_refused_with_its_cause() {
+    let refusals = [
+        (ProgramInfo::new(Opcode::ALL).reductions().max_row(0), "max_row 0, but a row has"),
+        (ProgramInfo::new(Opcode::ALL).max_row(64), "max_row 64, but not reductions"),
+        (ProgramInfo::new(&[Input, Add]).reductions().max_row(64), "not the opcode reduce"),
+    ];
+    for (info, cause) in refusals {
+        let error = declaring(info).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
 }

@@ -3,6 +3,7 @@
 mod layout;
 mod numbers;
 mod products;
+mod rows;
 mod sizes;
 mod state;
 
@@ -15,11 +16,13 @@ use opdock_plugin::{DType, Result};
 use crate::call::Call;
 use crate::cpu::{Block, Cpu};
 use crate::group::Group;
+use crate::rows::Cut;
 use crate::view::View;
 use crate::writer::{Step, Writer};
 
 pub(crate) const MEMORY: &str = "memory";
 pub(crate) const PROGRAM: &str = "program";
+pub(crate) const ROW_PROGRAM: &str = "row_program";
 
 macro_rules! kinds {
     ($($kind:ident)*) => {
@@ -69,6 +72,8 @@ pub(crate) enum Fault {
     Launch(fn(Group) -> Result<()>),
     /// Changes the list of groups.
     List(fn(&mut Vec<Group>)),
+    /// Runs each group of a row program in its own way, once it has been cut at its reductions.
+    Rows(fn(Cut) -> Result<()>),
     /// Changes a call before it runs.
     Before(fn(&mut Call)),
     /// Does more once a call has run.
@@ -99,8 +104,14 @@ pub(crate) enum Lapse {
 
 /// Every defect, with the index of its device.
 pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
-    let tables =
-        [layout::DEFECTS, sizes::DEFECTS, numbers::DEFECTS, state::DEFECTS, products::DEFECTS];
+    let tables = [
+        layout::DEFECTS,
+        sizes::DEFECTS,
+        numbers::DEFECTS,
+        state::DEFECTS,
+        products::DEFECTS,
+        rows::DEFECTS,
+    ];
     (crate::LEGAL + 1..).zip(tables.into_iter().flatten())
 }
 
@@ -156,6 +167,7 @@ impl Defect {
             }),
             Fault::Each(change) => groups.iter_mut().for_each(change),
             Fault::Launch(run) => return groups.into_iter().try_for_each(run),
+            Fault::Rows(run) => return groups.iter().map(Cut::new).try_for_each(run),
             Fault::List(change) => change(&mut groups),
             _ => {}
         }

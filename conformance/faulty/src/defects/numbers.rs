@@ -180,14 +180,12 @@ fn in_tiles(call: &Call, tile: i64) -> Result<()> {
 
 fn sum_rounded_parts(group: Group) -> Result<()> {
     group.run()?;
-    let kept = group.shape().len() - group.reduced;
-    let length = group.shape()[kept..].iter().product::<i64>() as usize;
+    let length = group.row_length() as usize;
     for (index, output) in group.program.outputs().iter().enumerate() {
         if (output.dtype, output.reduction) == (DType::BF16, Some(Reduction::Sum)) && length > 256 {
-            let mut totals = group.outputs[index].clone();
-            let terms = totals.like(DType::F32);
+            let totals = group.outputs[index].first_of_rows(group.reduced);
+            let terms = group.outputs[index].like(DType::F32);
             group.only(output.value, terms.clone()).run()?;
-            (kept..totals.shape.len()).for_each(|dimension| totals.limit(dimension, 1));
             let part = |terms: &[f64]| bf16::from_f64(terms.iter().sum()).to_f64();
             let total = |row: &[f64]| row.chunks(256).map(part).sum();
             totals.write(&terms.read().chunks(length).map(total).collect::<Vec<f64>>());

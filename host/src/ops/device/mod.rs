@@ -140,7 +140,8 @@ impl Device {
     }
 
     /// Switches a kernel off for those dtypes, so that its calls take the next route. The name
-    /// `program` stands for the driver's programs.
+    /// `program` stands for the driver's programs. `row_program` stands for its row programs, which
+    /// are then cut at their reductions in every dtype.
     pub fn disable_kernel(&self, name: &str, dtypes: &[DType]) -> Result<()> {
         self.flush();
         let found = self.claims().disable(name, DTypes::of(dtypes));

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use opdock_base::promote::DTypes;
 use opdock_base::{Result, invalid};
-use opdock_driver::{Claims, PROGRAMS};
+use opdock_driver::{Claims, PROGRAMS, ROW_PROGRAMS};
 use opdock_plugin::{DeviceInfo, OutputInfo};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -26,7 +26,7 @@ struct Loaded {
     trust: Mutex<Trust>,
 }
 
-/// For each kernel, and for [`PROGRAMS`], the dtypes in which it may run.
+/// For each kernel, and for [`PROGRAMS`] and [`ROW_PROGRAMS`], the dtypes in which it may run.
 pub(crate) type Allowed = FxHashMap<String, DTypes>;
 
 #[derive(Default)]
@@ -43,7 +43,9 @@ impl Trust {
     fn apply(&self, index: usize, claims: &Claims) {
         let own = self.certified.iter().rfind(|certified| certified.0 == index);
         let Some((_, allowed)) = own.or(self.certified.last()) else { return };
-        for name in claims.kernels().iter().map(|claim| &*claim.info.name).chain([PROGRAMS]) {
+        for name in
+            claims.kernels().iter().map(|claim| &*claim.info.name).chain([PROGRAMS, ROW_PROGRAMS])
+        {
             claims.disable(name, DTypes(!allowed.get(name).map_or(0, |dtypes| dtypes.0)));
         }
     }
