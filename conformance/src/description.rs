@@ -5,14 +5,14 @@ use std::iter::once;
 use opdock::certificate::Subject;
 use opdock::internal::testing;
 use opdock::{DType, KernelInfo};
-use opdock_driver::{Device, ProgramClaim};
-use opdock_plugin::Type;
+use opdock_driver::{Ability, Device, ProgramClaim};
 use opdock_plugin::program::Opcode;
+use opdock_plugin::{Constraint, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Call, PROGRAMS, ROW_PROGRAMS};
-use crate::names;
 use crate::oracle::{Freedom, Rules};
+use crate::{constraints, names};
 
 /// Taken for the memory of a device that declares none.
 const MODEST_MEMORY: usize = 20 << 30;
@@ -24,6 +24,10 @@ pub(crate) struct Description {
     pub(crate) dtypes: Vec<DType>,
     pub(crate) kernels: Vec<Declared>,
     pub(crate) programs: Option<Limits>,
+    /// The names of its optional groups of slots.
+    pub(crate) abilities: Vec<String>,
+    /// A core kernel's constraints send some calls to the host route, whatever the samples do.
+    pub(crate) has_calls_that_never_fit: bool,
     /// The largest buffer that is worth asking for.
     largest: usize,
     flushes_subnormals: bool,
@@ -39,6 +43,8 @@ pub(crate) struct Declared {
     pub(crate) strided: bool,
     pub(crate) alignment: usize,
     pub(crate) max_rank: usize,
+    #[serde(with = "constraints")]
+    pub(crate) constraints: Vec<Constraint>,
     pub(crate) in_place: bool,
     pub(crate) immediates: bool,
     pub(crate) variants: Vec<String>,
@@ -71,6 +77,7 @@ impl Declared {
             strided: kernel.strided,
             alignment: kernel.alignment,
             max_rank: kernel.max_rank.min(opdock::MAX_RANK),
+            constraints: kernel.constraints.clone(),
             in_place: kernel.in_place,
             immediates: kernel.immediates,
             variants: kernel.variants.clone(),
@@ -117,12 +124,20 @@ impl Description {
             }
         });
         let kernels = device.claims().kernels().iter();
+        // The slot belongs to the driver, and a device that cannot tell declines.
+        let tells_free_memory = || !matches!(device.free_memory(), Ok(None));
+        let abilities = Ability::ALL.into_iter().filter(|&it| {
+            device.claims().has(it) && (it != Ability::FreeMemory || tells_free_memory())
+        });
+        let never_fit = kernels.clone().any(|it| testing::has_calls_that_never_fit(&it.info));
         let half = info.memory.unwrap_or(MODEST_MEMORY) / 2;
         Ok(Self {
             subject: testing::subject(device)?,
             dtypes: info.dtypes.clone(),
             kernels: kernels.map(|claim| Declared::new(&claim.info, &info.dtypes)).collect(),
             programs,
+            abilities: abilities.map(|ability| ability.name().into()).collect(),
+            has_calls_that_never_fit: never_fit,
             largest: info.max_allocation.map_or(half, |bytes| bytes.min(half)),
             flushes_subnormals: info.flushes_subnormals,
         })

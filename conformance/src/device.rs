@@ -1,12 +1,14 @@
 //! The device under test. Nothing is pooled, staged or deferred, and nothing waits unless told to.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use opdock_base::layout::Layout;
 use opdock_base::{Decline, Error, Result, Stop, invalid, or_declined};
 use opdock_driver::{
-    Allocator, Buffer, Group, KernelOperands, Lease, Plugin, Prepared, Stream, Strided,
+    Allocator, Buffer, Event, Group, KernelOperands, Lease, Pinned, Plugin, Prepared, Stream,
+    Strided,
 };
 use opdock_plugin::program::Program;
 use opdock_plugin::{DType, Options};
@@ -19,6 +21,7 @@ pub(crate) type Attempt<T = ()> = std::result::Result<T, String>;
 /// Threads may share one. Only their allocations then reach the driver at the same time.
 pub(crate) struct Device {
     pub(crate) driver: opdock_driver::Device,
+    pub(crate) options: Options,
     state: Mutex<State>,
 }
 
@@ -72,15 +75,19 @@ impl Strided for Region<'_> {
 }
 
 impl Device {
-    pub(crate) fn open(plugin: &Plugin, index: usize) -> Result<Self> {
-        let (driver, stream) = opdock_driver::Device::open(plugin, index, &Options::default())?;
+    pub(crate) fn open(plugin: &Plugin, index: usize, options: Options) -> Result<Self> {
+        let (driver, stream) = opdock_driver::Device::open(plugin, index, &options)?;
         let (programs, scratch, in_flight) = Default::default();
-        Ok(Self { driver, state: Mutex::new(State { stream, programs, scratch, in_flight }) })
+        Ok(Self {
+            driver,
+            options,
+            state: Mutex::new(State { stream, programs, scratch, in_flight }),
+        })
     }
 
     /// The same device, opened anew.
     pub(crate) fn reopen(&self) -> Result<Self> {
-        Self::open(self.driver.plugin(), self.driver.index())
+        Self::open(self.driver.plugin(), self.driver.index(), self.options.clone())
     }
 
     /// Like the host, it asks for a byte at least, and for no more than the driver declares.
@@ -113,6 +120,31 @@ impl Device {
             return Ok(());
         }
         self.state.lock().stream.download(source, offset, bytes)
+    }
+
+    pub(crate) fn upload_pinned(
+        &self,
+        target: (&Buffer, usize),
+        source: &mut Pinned,
+        range: Range<usize>,
+    ) -> Result<()> {
+        let copy = |state: &mut State| Ok(state.stream.upload_pinned(target, source, range)?);
+        self.submit("upload_pinned", copy).map(drop)
+    }
+
+    pub(crate) fn download_pinned(
+        &self,
+        target: &mut Pinned,
+        range: Range<usize>,
+        source: (&Buffer, usize),
+    ) -> Result<()> {
+        let copy = |state: &mut State| Ok(state.stream.download_pinned(target, range, source)?);
+        self.submit("download_pinned", copy).map(drop)
+    }
+
+    pub(crate) fn record_event(&self, timed: bool) -> Result<Attempt<Event>> {
+        let recorded = or_declined(self.state.lock().stream.record_event(timed))?;
+        Ok(recorded.map_err(|decline| decline.to_string()))
     }
 
     /// Each range is given as a buffer and an offset.

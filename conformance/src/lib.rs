@@ -15,15 +15,19 @@
 
 mod assemble;
 mod case;
+mod constraints;
 mod count;
 mod description;
 mod device;
+mod events;
 mod generate;
 mod judge;
 mod memory;
+mod mirrored;
 mod names;
 mod opcodes;
 mod oracle;
+mod pinned;
 mod report;
 mod run;
 mod saved;

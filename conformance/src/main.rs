@@ -20,10 +20,13 @@ struct Cli {
     /// The device [default: the driver's first]
     #[arg(long, value_name = "NAME[:INDEX]")]
     device: Option<String>,
+    /// A setting of the driver's own, which the certificate records
+    #[arg(long = "option", value_name = "DRIVER.NAME=VALUE")]
+    options: Vec<String>,
     /// Decides every case
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Runs only the claims that match: `memory`, and KERNEL/DTYPE such as `program/f32`
+    /// Runs only the claims that match: `memory`, `events` and the like, and KERNEL/DTYPE such as `program/f32`
     #[arg(long, value_name = "REGEX")]
     filter: Option<String>,
     /// Adds the slow cases, and those that need over 4 GiB
@@ -71,6 +74,12 @@ impl Cli {
             .progress();
         if let Some(device) = &self.device {
             suite = suite.device(device);
+        }
+        for option in &self.options {
+            let pair = option.split_once('=');
+            let (key, value) =
+                pair.with_context(|| format!("the option {option:?} has no =VALUE"))?;
+            suite = suite.option(key, value)?;
         }
         if let Some(pattern) = &self.filter {
             suite = suite.filter(pattern)?;

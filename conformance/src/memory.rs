@@ -1,15 +1,15 @@
-//! Checks of the memory functions. Each runs beside the driver, against a model of its buffers.
-
-use std::rc::Rc;
+//! Checks of the slots that compute nothing. Each runs beside the driver, against a model of its buffers.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use fastrand::Rng;
 use opdock_base::Error;
-use opdock_driver::Buffer;
+use opdock_driver::Ability;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Attempt, Device};
 use crate::generate::mix;
+use crate::mirrored::{Mirrored, copy, range};
+use crate::{events, pinned};
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -26,6 +26,22 @@ pub(crate) enum Check {
     Impossible,
     /// Programs run over `size` elements. It counts for them, and not for the memory functions.
     Count,
+    /// The device is opened with options that the driver does not know.
+    Options,
+    /// The free memory is plausible.
+    FreeMemory,
+    /// Events are recorded among copies of `size` bytes, and polled, waited for and released.
+    Events,
+    /// The same, while other threads wait for them.
+    EventThreads,
+    /// The time between events agrees with the host's clock.
+    EventTimes,
+    /// Pinned blocks of up to `size` bytes come and go, and ranges of them are copied.
+    Pinned,
+    /// The same, with ranges on both sides of byte `size` of one buffer.
+    PinnedFar,
+    /// Blocks of `size` bytes in all are pinned and freed, and then more than any host has.
+    PinnedLimits,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -36,33 +52,43 @@ pub(crate) struct Scenario {
     pub(crate) steps: usize,
 }
 
+/// Those for the memory functions, or for the [`Ability`] of that name.
 pub(crate) fn scenarios(
+    claim: &str,
     seed: u64,
     thorough: bool,
     can_hold: impl Fn(usize) -> bool,
 ) -> Vec<Scenario> {
-    let sizes = [1, 7, 64, 257, 4097, 70_001, 1 << 20 | 3, 9 << 20 | 5].into_iter().cycle();
-    let sequences = sizes
-        .take(if thorough { 80 } else { 16 })
-        .map(|size| (Check::Sequence, size, if size > 1 << 20 { 24 } else { 200 }));
-    let far = [1 << 31, 1 << 32]
-        .into_iter()
-        .take(1 + usize::from(thorough))
-        .map(|size| (Check::Far, size, 40));
-    let sized =
-        sequences.chain([(Check::Threads, 300, 1500), (Check::Threads, 70_001, 200)]).chain(far);
-    let all = sized.filter(|scenario| can_hold(scenario.1)).chain([
-        (Check::Leak, if thorough { 1 << 37 } else { 1 << 31 }, 0),
-        (Check::Impossible, 1 << 60, 0),
-    ]);
-    all.enumerate()
-        .map(|(index, (check, size, steps))| Scenario {
-            check,
-            seed: mix((seed, index)),
-            size,
-            steps,
-        })
-        .collect()
+    let sizes = [1, 7, 64, 257, 4097, 70_001, 1 << 20 | 3, 9 << 20 | 5];
+    let sequences = |check, count: usize| {
+        let sizes = sizes.into_iter().cycle().take(if thorough { 5 * count } else { count });
+        sizes.map(move |size| (check, size, if size > 1 << 20 { 24 } else { 200 }))
+    };
+    let far = |check| {
+        let distances = [1 << 31, 1 << 32].into_iter().take(1 + usize::from(thorough));
+        distances.map(move |size| (check, size, 40))
+    };
+    let (mut all, others): (Vec<_>, _) = match Ability::named(claim) {
+        None => {
+            let threads = [(Check::Threads, 300, 1500), (Check::Threads, 70_001, 200)];
+            let sized = sequences(Check::Sequence, 16).chain(threads).chain(far(Check::Far));
+            let leak = (Check::Leak, if thorough { 1 << 37 } else { 1 << 31 }, 0);
+            (sized.collect(), vec![leak, (Check::Impossible, 1 << 60, 0), (Check::Options, 0, 0)])
+        }
+        Some(Ability::Events) => {
+            let more = [(Check::EventThreads, 70_001, 200), (Check::EventTimes, 4097, 1100)];
+            (sequences(Check::Events, 8).chain(more).collect(), Vec::new())
+        }
+        Some(Ability::PinnedMemory) => {
+            let sized = sequences(Check::Pinned, 8).chain(far(Check::PinnedFar));
+            (sized.collect(), vec![(Check::PinnedLimits, 1 << 29, 0)])
+        }
+        Some(Ability::FreeMemory) => (Vec::new(), vec![(Check::FreeMemory, 0, 0)]),
+    };
+    all.retain(|scenario| can_hold(scenario.1));
+    let scenario =
+        |(index, (check, size, steps))| Scenario { check, seed: mix((seed, index)), size, steps };
+    all.into_iter().chain(others).enumerate().map(scenario).collect()
 }
 
 impl Scenario {
@@ -86,6 +112,22 @@ impl Scenario {
                 })
             })?,
             Check::Count => return crate::count::run(device, self.size as i64),
+            Check::Options => self.unknown_options(device)?,
+            Check::FreeMemory => free_memory(device)?,
+            Check::Events => events::sequence(self, device)?,
+            Check::EventThreads => events::threads(self, device)?,
+            Check::EventTimes => {
+                if let Err(declined) = events::times(self, device)? {
+                    return Ok(Err(declined));
+                }
+            }
+            Check::Pinned => pinned::sequence(self, device, 0)?,
+            Check::PinnedFar => {
+                const WINDOW: usize = 4096;
+                let start = self.size.saturating_sub(WINDOW / 2);
+                pinned::sequence(Self { size: WINDOW, ..self }, device, start)?;
+            }
+            Check::PinnedLimits => pinned::limits(self, device)?,
             Check::Far => self.far(device)?,
             Check::Leak => self.leak(device)?,
             // The host never asks for more than the largest buffer that a driver declares.
@@ -135,12 +177,25 @@ impl Scenario {
             .context("at the end")
     }
 
+    /// An application gives all its options to every driver. No host did before ABI 1.1.
+    fn unknown_options(self, device: &Device) -> Result<()> {
+        let (plugin, mut options) = (device.driver.plugin(), device.options.clone());
+        if (plugin.abi_version().major, plugin.abi_version().minor) >= (1, 1) {
+            let keys = [format!("{}.no_such_option", plugin.name()), "other.threads".into()];
+            options.vendor.extend(keys.map(|key| (key, "%s \u{e9}".repeat(200))));
+        }
+        let opened = Device::open(plugin, device.driver.index(), options);
+        let opened = opened.context("`open` must ignore an option that it does not know")?;
+        Self { size: 100, steps: 20, ..self }.sequence(&opened)?;
+        Ok(opened.synchronize()?)
+    }
+
     fn far(self, device: &Device) -> Result<()> {
         const WINDOW: usize = 4096;
         let random = &mut Rng::with_seed(self.seed);
         let far = Mirrored::new(device, self.size.max(2 * WINDOW) - WINDOW / 2, WINDOW, random)?;
         // An offset that wraps lands here.
-        let mut live = vec![Mirrored { start: 0, model: vec![0; WINDOW], ..far.clone() }, far];
+        let mut live = vec![far.beginning(WINDOW), far];
         live[0].write(0..WINDOW, random)?;
         for step in 0..self.steps {
             live[step % 2].upload(random)?;
@@ -182,102 +237,26 @@ impl Scenario {
     }
 }
 
-fn mapped_bytes() -> Result<usize> {
+/// Other processes take and free memory at any time, so only a gross error can be told.
+fn free_memory(device: &Device) -> Result<()> {
+    let read = || device.driver.free_memory()?.context("it tells the free memory only at times");
+    let (free, info) = (read()?, device.driver.info());
+    let Some(all) = info.memory else { return Ok(()) };
+    ensure!(free <= all as u64, "it says that {free} bytes are free, of {all} in all");
+    let bytes = (all / 32).min(info.max_allocation.unwrap_or(usize::MAX));
+    if free < bytes as u64 / 8 {
+        let written = device.allocate(bytes).and_then(|it| device.upload(&it, bytes - 1, &[1]));
+        ensure!(
+            written.and_then(|()| device.synchronize()).is_err(),
+            "it says that {free} bytes are free, but then gave a buffer of {bytes}"
+        );
+    }
+    Ok(())
+}
+
+pub(crate) fn mapped_bytes() -> Result<usize> {
     let status = std::fs::read_to_string("/proc/self/status")?;
     let size =
         status.lines().find_map(|line| line.strip_prefix("VmSize:")?.trim().strip_suffix(" kB"));
     Ok(size.context("the process has no VmSize")?.parse::<usize>()? * 1024)
-}
-
-/// The end of a buffer, and what it should hold.
-#[derive(Clone)]
-struct Mirrored<'a> {
-    device: &'a Device,
-    buffer: Rc<Buffer>,
-    start: usize,
-    model: Vec<u8>,
-}
-
-type Range = std::ops::Range<usize>;
-
-/// It has a byte at least, and often touches an end or is short.
-fn range(random: &mut Rng, length: usize) -> Range {
-    let start = if random.u8(..4) == 0 { 0 } else { random.usize(..length) };
-    match random.u8(..4) {
-        0 => start..length,
-        1 => start..length.min(start + random.usize(1..=9)),
-        _ => start..random.usize(start + 1..=length),
-    }
-}
-
-impl<'a> Mirrored<'a> {
-    fn new(device: &'a Device, start: usize, length: usize, random: &mut Rng) -> Result<Self> {
-        let buffer = device.allocate(start.saturating_add(length))?.into();
-        let mut mirrored = Self { device, buffer, start, model: vec![0; length] };
-        mirrored.write(0..length, random).map(|()| mirrored)
-    }
-
-    /// Where a range of the model starts on the device.
-    fn place(&self, range: &Range) -> (&Buffer, usize) {
-        (&self.buffer, self.start + range.start)
-    }
-
-    fn upload(&mut self, random: &mut Rng) -> Result<()> {
-        self.write(range(random, self.model.len()), random)
-    }
-
-    fn write(&mut self, range: Range, random: &mut Rng) -> Result<()> {
-        // The source is misaligned too.
-        let skew = random.usize(..4);
-        let mut source = vec![0; skew + range.len()];
-        random.fill(&mut source);
-        self.model[range.clone()].copy_from_slice(&source[skew..]);
-        self.device.upload(&self.buffer, self.start + range.start, &source[skew..])?;
-        // An upload has read its source when it returns.
-        source.fill(0xee);
-        std::hint::black_box(source);
-        Ok(())
-    }
-
-    fn verify(&self, range: Range) -> Result<()> {
-        const GUARD: [u8; 67] = [0xa5; _];
-        let mut target = [&GUARD, &vec![GUARD[0]; range.len()][..], &GUARD].concat();
-        let inside = GUARD.len()..GUARD.len() + range.len();
-        let (first, size) = (self.start + range.start, self.buffer.bytes());
-        self.device.download(&self.buffer, first, &mut target[inside.clone()])?;
-        let what =
-            format!("a download of {} bytes from byte {first} of a buffer of {size}", range.len());
-        ensure!(
-            target.starts_with(&GUARD) && target.ends_with(&GUARD),
-            "{what} wrote outside its target"
-        );
-        let (found, right) = (&target[inside], &self.model[range]);
-        if found != right {
-            let at = found.iter().zip(right).take_while(|(found, right)| found == right).count();
-            bail!(
-                "{what} gave {:#04x} for byte {}, which should be {:#04x}",
-                found[at],
-                first + at,
-                right[at]
-            );
-        }
-        Ok(())
-    }
-}
-
-/// Copies a range to another buffer, or within one. The driver may decline.
-fn copy(live: &mut [Mirrored<'_>], to: usize, from: usize, random: &mut Rng) -> Result<()> {
-    let (mut target, mut source) =
-        (range(random, live[to].model.len()), range(random, live[from].model.len()));
-    let apart = if to == from { target.start.abs_diff(source.start) } else { usize::MAX };
-    let length = target.len().min(source.len()).min(apart);
-    (target.end, source.end) = (target.start + length, source.start + length);
-    let device = live[to].device;
-    if length > 0
-        && device.copy(live[to].place(&target), live[from].place(&source), length)?.is_ok()
-    {
-        let bytes = live[from].model[source].to_vec();
-        live[to].model[target].copy_from_slice(&bytes);
-    }
-    Ok(())
 }

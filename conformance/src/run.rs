@@ -28,7 +28,7 @@ const ATTEMPTS: usize = 6;
 /// A batch stops after this many crashes, each of which costs a new process.
 const CRASHES: usize = 3;
 
-/// A kernel's name, and a dtype unless it is the memory functions.
+/// A kernel's name, and a dtype. A group of slots, such as the memory functions, has none.
 type Key = (String, Option<DType>);
 
 enum Task<'a> {
@@ -64,11 +64,12 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
         suite.filter.as_ref().is_none_or(|filter| filter.is_match(&name))
     };
     let (mut tasks, mut score) = (Vec::new(), Score::default());
-    if wanted(MEMORY, None) {
+    let slots = [MEMORY].into_iter().chain(driver.abilities.iter().map(String::as_str));
+    for name in slots.filter(|name| wanted(name, None)) {
         let scenarios =
-            memory::scenarios(suite.seed, suite.thorough, |bytes| driver.can_hold(bytes));
-        tasks.push(Task::Scenarios((MEMORY.into(), None), scenarios));
-        score.claims.insert((MEMORY.into(), None), claim(MEMORY, None, None));
+            memory::scenarios(name, suite.seed, suite.thorough, |bytes| driver.can_hold(bytes));
+        tasks.push(Task::Scenarios((name.into(), None), scenarios));
+        score.claims.insert((name.into(), None), claim(name, None, None));
     }
     let known = |declared: &&Declared| {
         [PROGRAMS, ROW_PROGRAMS].contains(&&*declared.name)
@@ -103,7 +104,8 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
     });
     let cases = batches.iter().map(|batch| batch.len().div_ceil(suite.every) as u64).sum();
     tasks.extend(batches.into_iter().map(Task::Batch));
-    tasks.extend((suite.filter.is_none() && score.claims.len() > 1).then_some(Task::Routes));
+    let computes = score.claims.keys().any(|key| key.1.is_some());
+    tasks.extend((suite.filter.is_none() && computes).then_some(Task::Routes));
 
     let progress = if suite.progress { ProgressBar::new(cases) } else { ProgressBar::hidden() };
     progress.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?);
@@ -231,6 +233,10 @@ impl Run<'_> {
                     }
                     verdict => verdict,
                 };
+                // Only a host of ABI 1.0 makes such a call, so it earns the kernel nothing.
+                if trial.unmet.is_some() && !matches!(verdict, Verdict::Failed(_)) {
+                    continue;
+                }
                 declined |= index == 0 && matches!(verdict, Verdict::Declined(_));
                 if let Callee::Program(program) = &batch.callee {
                     let taken = !matches!(verdict, Verdict::Declined(_));
@@ -365,16 +371,18 @@ impl Run<'_> {
         certificate.suite = env!("CARGO_PKG_VERSION").into();
         (certificate.seed, certificate.thorough, certificate.every) =
             (suite.seed, suite.thorough, suite.every);
+        certificate.options.clone_from(&suite.access.target.options);
         certificate.whole = !stopped && suite.filter.is_none();
         (certificate.claims, certificate.untested) = (claims.into_values().collect(), untested);
         let reduced = certificate.claims.iter().any(|claim| claim.reduced_precision);
         certificate.reduced_precision = reduced.then(|| REDUCED_PRECISION.into());
         let stays = |routes: &Routes| {
             routes.iter().flat_map(|row| row.1.iter().flatten()).all(|route| route != "host")
+                && !driver.has_calls_that_never_fit
         };
         certificate.level = (certificate.whole && certificate.claims.iter().all(Claim::holds))
-            .then(|| match certificate.claims.len() {
-                1 => Level::Memory,
+            .then(|| match certificate.claims.iter().all(|claim| claim.dtype.is_none()) {
+                true => Level::Memory,
                 _ if routes.as_ref().is_some_and(stays) => Level::Complete,
                 _ => Level::Partial,
             });

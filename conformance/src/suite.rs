@@ -128,13 +128,20 @@ impl Suite {
         self
     }
 
+    /// Opens the device with a [setting of its vendor's own](opdock::RuntimeBuilder::option).
+    pub fn option(mut self, key: &str, value: impl ToString) -> Result<Self, Error> {
+        _ = Runtime::builder().option(key, "").map_err(|error| Error(error.into()))?;
+        self.access.target.options.insert(key.into(), value.to_string());
+        Ok(self)
+    }
+
     /// Decides every case. By default, 0.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed, ..self }
     }
 
-    /// Runs only the claims that match: `memory`, and `KERNEL/DTYPE` such as `program/f32`. Such a
-    /// run certifies nothing.
+    /// Runs only the claims that match: `memory`, `events` and the like, and `KERNEL/DTYPE` such as
+    /// `program/f32`. Such a run certifies nothing.
     pub fn filter(self, pattern: &str) -> Result<Self, Error> {
         let filter = Regex::new(pattern).map_err(|error| Error(error.into()))?;
         Ok(Self { filter: Some(filter), ..self })
@@ -241,7 +248,7 @@ impl Suite {
     }
 
     fn replay_command(&self, file: &Path) -> anyhow::Result<String> {
-        let (Target { plugin, linked, device }, file) =
+        let (Target { plugin, linked, device, options }, file) =
             (&self.access.target, file.to_string_lossy());
         if linked.is_some() {
             let test = shlex::try_join(self.test.as_deref())?;
@@ -251,6 +258,7 @@ impl Suite {
         let mut words = vec![program.unwrap_or_else(|| "conformance".into())];
         words.extend(plugin.iter().map(|path| path.to_string_lossy().into_owned()));
         words.extend(device.iter().flat_map(|device| ["--device".into(), device.clone()]));
+        words.extend(options.iter().map(|(key, value)| format!("--option={key}={value}")));
         words.extend(["--replay".into(), file.into_owned()]);
         Ok(shlex::try_join(words.iter().map(String::as_str))?)
     }

@@ -3,8 +3,10 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result};
+use opdock_plugin::Constraint;
 
 use crate::case::{Case, Observation};
+use crate::constraints;
 use crate::description::Description;
 use crate::judge::{Accuracy, judge};
 use crate::memory::Scenario;
@@ -35,17 +37,25 @@ pub(crate) enum FaultKind {
 pub(crate) struct Trial {
     pub(crate) case: Case,
     pub(crate) expectation: Expectation,
+    /// A constraint of its kernel that it does not meet. The driver should then decline.
+    pub(crate) unmet: Option<Constraint>,
 }
 
 impl Trial {
     pub(crate) fn new(case: Case, driver: &Description) -> Result<Self> {
         let rules = driver.rules(case.calls.last().context("it has no call")?);
-        Ok(Self { expectation: oracle::expect(&case, rules)?, case })
+        let unmet = constraints::unmet(&case, driver);
+        Ok(Self { expectation: oracle::expect(&case, rules)?, unmet, case })
     }
 
     pub(crate) fn run(&self, worker: &mut Worker<'_>, variant: u32) -> Result<Verdict> {
         let reply = worker.ask(&Request::Run(Cow::Borrowed(&self.case), variant))?;
-        Ok(verdict(reply, |observation| judge(&self.case, &self.expectation, observation)))
+        let mut verdict =
+            verdict(reply, |observation| judge(&self.case, &self.expectation, observation));
+        if let (Verdict::Failed(fault), Some(unmet)) = (&mut verdict, self.unmet) {
+            fault.message += &format!("; it needs {unmet}, so it should have declined this call");
+        }
+        Ok(verdict)
     }
 }
 

@@ -2,10 +2,11 @@
 //!
 //! A certificate is a test record and no signature: anyone can write one.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use opdock_base::promote::DTypes;
-use opdock_driver::{PROGRAMS, ROW_PROGRAMS};
+use opdock_driver::{Ability, PROGRAMS, ROW_PROGRAMS};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
@@ -36,11 +37,14 @@ pub struct Certificate {
     pub whole: bool,
     /// What was tested.
     pub subject: Subject,
+    /// The vendor's options that the device was opened with.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub options: BTreeMap<String, String>,
     /// The level that it reached, if the run was whole and nothing failed.
     pub level: Option<Level>,
     /// The bounds of the claims that declare reduced precision, if any does.
     pub reduced_precision: Option<String>,
-    /// The memory functions, and each kernel and dtype.
+    /// The memory functions, each optional group of slots, and each kernel and dtype.
     pub claims: Vec<Claim>,
     /// The driver's kernels for custom operators, and for those that this release does not know.
     pub untested: Vec<String>,
@@ -83,7 +87,8 @@ pub enum Level {
 pub struct Claim {
     /// A kernel's name, `program`, `row_program`, or [`MEMORY`].
     pub kernel: String,
-    /// A dtype's name. The memory functions have none.
+    /// A dtype's name. The memory functions have none, nor have `events`, `pinned_memory` and
+    /// `free_memory`.
     pub dtype: Option<String>,
     /// The variants that the driver declares.
     pub variants: Vec<String>,
@@ -179,6 +184,7 @@ impl Certificate {
         };
         let kernels = self.claims.iter().map(|claim| &claim.kernel);
         let mut allowed: Allowed = kernels.map(|kernel| (kernel.clone(), passed(kernel))).collect();
+        allowed.retain(|name, _| Ability::named(name).is_none() || self.holds(name, None));
         // A program may compute in any type, whatever it loads and stores.
         let failed = |dtype| self.claim(PROGRAMS, Some(dtype)).is_some_and(|claim| !claim.holds());
         if DTypes::ALL.iter().any(|dtype| !dtype.is_narrow() && failed(dtype)) {
@@ -227,6 +233,17 @@ impl Runtime {
                 return Err(Error::load(path, reason));
             }
             plugin.certify(index, certificate.allowed());
+        }
+        let prefix = format!("{}.", plugin.name());
+        let own = |options: &BTreeMap<String, String>| {
+            let own = options.iter().filter(|(key, _)| key.starts_with(&prefix));
+            Vec::from_iter(own.map(|(key, value)| format!("{key}={value}")))
+        };
+        let (given, tested) = (own(&self.settings.exec.options.vendor), own(&certificate.options));
+        if given != tested {
+            log::warn!(
+                "{plugin:?} is given the options {given:?}, but was certified with {tested:?}"
+            );
         }
         let device = self.open(&plugin, index)?;
         self.adopt(&device).map(|()| device)

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use opdock_base::ensure;
 use opdock_driver::idle::META;
 use opdock_driver::{Stream, reference};
 use opdock_plugin::{Options, Table};
@@ -75,6 +76,16 @@ impl RuntimeBuilder {
     pub fn profiling(mut self) -> Self {
         self.exec.options.profiling = true;
         self
+    }
+
+    /// Gives a driver a setting of its vendor's own, whose key is `DRIVER.NAME`: `cpu.threads`, say.
+    /// A driver ignores a name that it does not know, and does not open for a value that it cannot use.
+    pub fn option(mut self, key: &str, value: impl ToString) -> Result<Self> {
+        let parts = key.split_once('.').filter(|_| !key.contains('\0'));
+        let is_whole = parts.is_some_and(|(driver, name)| !driver.is_empty() && !name.is_empty());
+        ensure!(is_whole, "the key of an option is DRIVER.NAME, such as cpu.threads, not {key:?}");
+        self.exec.options.vendor.insert(key.into(), value.to_string());
+        Ok(self)
     }
 
     /// The most bytes of unused buffers that each device keeps, with its host route. By default a quarter of its
@@ -258,7 +269,7 @@ impl Runtime {
     /// plugin's certificate, if that was [loaded](Self::load_certified) with one.
     pub fn open(&self, plugin: &Plugin, index: usize) -> Result<Device> {
         let opened = open_tuned(plugin.driver(), index, &self.settings.exec.options)?;
-        Ok(Device::new(plugin, opened, self.settings.clone()).keeping(&self.catalog))
+        Ok(Device::new(plugin, opened, self.settings.clone())?.keeping(&self.catalog))
     }
 
     /// Makes a certified device's driver serve its name, whatever its version.

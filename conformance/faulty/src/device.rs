@@ -1,6 +1,7 @@
 //! The driver: it hands each piece of work to its device's defect, if that applies.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{
@@ -11,20 +12,25 @@ use parking_lot::Mutex;
 
 use crate::call::Call;
 use crate::cpu::{Block, Cpu};
-use crate::defects::{Defect, Fault, Lapse, MEMORY, PROGRAM, ROW_PROGRAM, Transfer, defects};
+use crate::defects::{Defect, Fault, Lapse, MEMORY, PROGRAM, ROW_PROGRAM, Slip, Transfer, defects};
 use crate::group::Group;
 use crate::kernels::{self, Body};
-use crate::{BASE, LEGAL, legal, rows};
+use crate::queue::{Event, Queue};
+use crate::{BASE, LEGAL, TILED, legal, rows, tiled};
 
-type Job = Box<dyn FnOnce() -> Result<()> + Send>;
+/// The memory that each device declares.
+pub(crate) const BYTES: usize = 20 << 30;
 
 pub(crate) struct Faulty {
     cpu: Arc<Cpu>,
     kernels: Vec<(KernelInfo, Body)>,
     defect: Option<&'static Defect>,
     legal: bool,
-    /// Nothing in it starts until someone waits, which is the worst that a queue can do.
-    queue: Mutex<Vec<Job>>,
+    pub(crate) queue: Queue,
+    /// The bytes in its buffers.
+    pub(crate) allocated: AtomicUsize,
+    /// Its latest events, if its defect is to use them again.
+    pub(crate) ring: Mutex<Vec<Event>>,
 }
 
 impl Faulty {
@@ -36,23 +42,27 @@ impl Faulty {
         self.defect.is_some_and(|defect| matches!(defect.fault, Fault::Queue(own) if own == lapse))
     }
 
-    fn submit(
+    pub(crate) fn slip(&self) -> Option<Slip> {
+        if let Fault::Slot(slip) = self.defect?.fault { Some(slip) } else { None }
+    }
+
+    pub(crate) fn submit(
         &self,
         kernel: &str,
         job: impl FnOnce() -> Result<()> + Send + 'static,
     ) -> Result<()> {
         // The CPU declines some of these, which a queue could not.
         let queued = self.legal && !["convolution", "_softmax"].contains(&kernel);
-        if queued || matches!(self.fault_in(kernel), Some(Fault::Queue(_))) {
-            self.queue.lock().push(Box::new(job));
+        if queued || self.slip().is_some() || matches!(self.fault_in(kernel), Some(Fault::Queue(_)))
+        {
+            self.queue.push(job);
             return Ok(());
         }
         self.wait().and_then(|()| job())
     }
 
     fn wait(&self) -> Result<()> {
-        let outcomes: Vec<_> = self.queue.lock().drain(..).map(|job| job()).collect();
-        outcomes.into_iter().collect()
+        self.queue.finish()
     }
 
     /// The offset and the length that a transfer really has.
@@ -80,7 +90,7 @@ impl Driver for Faulty {
     type Buffer = Arc<Block>;
 
     fn devices() -> Result<Vec<DeviceInfo>> {
-        let sound = [DeviceInfo::new("no defect"), legal::device()];
+        let sound = [DeviceInfo::new("no defect"), legal::device(), tiled::device()];
         let defective = defects().map(|(_, defect)| {
             let device = DeviceInfo::new(defect.to_string());
             // With no type to compute in, it is given no programs.
@@ -90,28 +100,42 @@ impl Driver for Faulty {
                 device.compute_types(&[])
             }
         });
-        Ok(sound.into_iter().chain(defective).collect())
+        Ok(sound.into_iter().chain(defective).map(|device| device.memory(BYTES)).collect())
     }
 
-    fn open(index: usize, _: &Options) -> Result<Self> {
+    fn open(index: usize, options: &Options) -> Result<Self> {
         let defect = defects().find(|&(own, _)| own == index).map(|(_, defect)| defect);
-        if defect.is_none() && ![BASE, LEGAL].contains(&index) {
+        if defect.is_none() && ![BASE, LEGAL, TILED].contains(&index) {
             return Err(Error::failed(format_args!("there is no device {index}")));
         }
         let (cpu, kernels) = Cpu::open()?;
-        let (kernels, legal) = (kernels::all(kernels), index == LEGAL);
-        Ok(Self { cpu, kernels, defect, legal, queue: Mutex::default() })
-    }
-
-    fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {
-        match self.fault_in(MEMORY) {
-            Some(Fault::Allocate(allocate)) => allocate(&self.cpu, bytes),
-            _ if self.legal => legal::allocate(&self.cpu, bytes),
-            _ => self.cpu.allocate(bytes),
+        let (mut kernels, legal) = (kernels::all(kernels), index == LEGAL);
+        if index == TILED {
+            let tile = tiled::tile(options)?;
+            let constrained = |(info, body)| Some((tiled::kernel(info, tile)?, body));
+            kernels = kernels.into_iter().filter_map(constrained).collect();
+        }
+        let (queue, allocated, ring) = Default::default();
+        let device = Self { cpu, kernels, defect, legal, queue, allocated, ring };
+        match options.vendor.keys().find(|&key| key != "faulty.tile") {
+            Some(key) if device.slip() == Some(Slip::UnknownOptionRefused) => {
+                Err(Error::failed(format_args!("there is no option {key}")))
+            }
+            _ => Ok(device),
         }
     }
 
+    fn allocate(&self, bytes: usize) -> Result<Arc<Block>> {
+        let block = match self.fault_in(MEMORY) {
+            Some(Fault::Allocate(allocate)) => allocate(&self.cpu, bytes),
+            _ if self.legal => legal::allocate(&self.cpu, bytes),
+            _ => self.cpu.allocate(bytes),
+        };
+        block.inspect(|block| _ = self.allocated.fetch_add(block.bytes, Ordering::Relaxed))
+    }
+
     fn free(&self, block: Arc<Block>) {
+        self.allocated.fetch_sub(block.bytes, Ordering::Relaxed);
         if self.has(Lapse::FreeOvertakes) {
             // Its next owner writes to it.
             _ = block.upload(0, &vec![0; block.bytes.min(1 << 20)]);
@@ -125,7 +149,7 @@ impl Driver for Faulty {
             // SAFETY: none. The host may have freed the source by then, and that is the defect.
             let source: &'static [u8] = unsafe { &*std::ptr::from_ref(source) };
             return self.submit(MEMORY, move || block.upload(offset, source));
-        } else if self.legal {
+        } else if self.legal || self.slip().is_some() {
             let source = source.to_vec();
             return self.submit(MEMORY, move || block.upload(offset, &source));
         } else if !self.has(Lapse::UploadOvertakes) {
@@ -173,7 +197,11 @@ impl Kernels for Faulty {
         let kernels = self.kernels.iter().filter(|(info, _)| listed(info)).cloned();
         let kernel = |(info, body): (KernelInfo, Body)| {
             let name = info.name.clone();
-            let info = if self.legal { legal::kernel(info) } else { info };
+            let info = match self.defect {
+                Some(defect) => info.constraints(defect.constraints),
+                None if self.legal => legal::kernel(info),
+                None => info,
+            };
             Kernel::new(info, move |own: &Self, call| own.call(&name, Call::new(body, call)?))
         };
         kernels.map(kernel).collect()

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use opdock_plugin::program::Opcode::{self, *};
 use opdock_plugin::program::{InputKind, Program};
-use opdock_plugin::{DeviceInfo, Error, KernelInfo, ProgramInfo, Result, Type};
+use opdock_plugin::{Constraint, DeviceInfo, Error, KernelInfo, ProgramInfo, Result, Type};
 
 use crate::call::Call;
 use crate::contraction::{contracted, run_contracting_sums, summed_factors};
@@ -27,7 +27,29 @@ pub(crate) fn device() -> DeviceInfo {
 
 pub(crate) fn kernel(mut info: KernelInfo) -> KernelInfo {
     (info.strided, info.in_place) = (false, false);
+    info.constraints = constraints(&info.name);
     info.alignment(ALIGNMENT as usize).max_rank(MAX_RANK + 1)
+}
+
+/// No two axes have the same multiple, so a host or a suite that mixes them up is found out.
+fn constraints(kernel: &str) -> Vec<Constraint> {
+    let on = Constraint::on;
+    match kernel {
+        "core::matmul" | "core::matmul_add" => {
+            vec![
+                on(0, 1).multiple_of(2),
+                on(1, 1).multiple_of(3).at_most(5000),
+                on(1, -1).at_least(2),
+            ]
+        }
+        "core::gather" | "core::scatter" => vec![on(0, 1).at_most(5000), on(1, 1).multiple_of(2)],
+        "core::scan" => vec![on(0, 0).at_most(100), on(0, 1).multiple_of(4).at_most(5000)],
+        "core::sort" => vec![on(0, -1).multiple_of(4).at_least(8)],
+        "addmm" => vec![on(1, 1).multiple_of(20), on(2, 1).multiple_of(12)],
+        "convolution" => vec![on(0, 1).multiple_of(4), on(1, 0).multiple_of(2)],
+        "_softmax" | "relu" | "_foreach_add_.List" => vec![on(0, -1).multiple_of(6)],
+        _ => Vec::new(),
+    }
 }
 
 pub(crate) fn programs() -> ProgramInfo {

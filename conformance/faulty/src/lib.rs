@@ -4,10 +4,12 @@
 //! | --- | --- | --- |
 //! | `faulty:0` | the base: the CPU driver, and a few plain kernels | pass it |
 //! | `faulty:1` | different from the base in every way that is allowed | pass it |
-//! | `faulty:2` and on | the base with one of [`defects`] | fail it, and name the kernel |
+//! | `faulty:2` | the core kernels alone, with products of whole tiles of 64 | pass it |
+//! | `faulty:3` and on | the base with one of [`defects`] | fail it, and name the kernel |
 //!
 //! `opdock --plugin libopdock_faulty.so devices` lists them, and `prove-suite` runs them all.
 
+mod abilities;
 mod call;
 mod contraction;
 mod cpu;
@@ -16,8 +18,10 @@ mod device;
 mod group;
 mod kernels;
 mod legal;
+mod queue;
 mod rms_norm;
 mod rows;
+mod tiled;
 mod view;
 mod writer;
 
@@ -27,8 +31,10 @@ pub use defects::{Defect, Kind, defects};
 pub const BASE: usize = 0;
 /// The index of the device that takes every liberty.
 pub const LEGAL: usize = 1;
+/// The index of the device that multiplies only whole tiles.
+pub const TILED: usize = 2;
 
 opdock_plugin::export_driver!(
     "faulty",
-    device::Faulty: Synchronize + DeviceCopy + Kernels + Programs
+    device::Faulty: Synchronize + DeviceCopy + Kernels + Programs + Events + PinnedMemory + FreeMemory
 );

@@ -34,11 +34,13 @@ impl Draw<'_> {
             "scan" => {
                 let (reduction, long) = (self.reduction(), self.long_dimension(1));
                 let shape = self.shape_along(3, long);
+                let shape = self.core_shape("ONI", &shape);
                 Some(vec![self.tensor(dtype, &shape)?, reduction.into()])
             }
             _ => {
                 let long = self.long_dimension(1).min(1);
                 let shape = self.shape_along(2, long);
+                let shape = self.core_shape("RN", &shape);
                 Some(vec![self.tensor(dtype, &shape)?, self.random.bool().into()])
             }
         }
@@ -91,7 +93,10 @@ impl Draw<'_> {
             Scale::Solid => batch = 2,
             _ => {}
         }
-        let [rows, depth, columns] = shape[..] else { return None };
+        shape.insert(0, batch);
+        let [batch, rows, depth, columns] = self.core_shape("BMKN", &shape)[..] else {
+            return None;
+        };
         if matches!(self.style.palette, Palette::Mixed | Palette::Special | Palette::Extreme)
             && depth > 8
             && dtype.is_float()
@@ -137,6 +142,8 @@ impl Draw<'_> {
                 }
             }
         }
+        let all = self.core_shape("OMIN", &[&shape[..], &[indexed[1]]].concat());
+        let (shape, indexed) = (all[..3].to_vec(), vec![all[0], all[3], all[2]]);
         let (length, strays) = (indexed[1], self.random.bool());
         // Out of range, some of them only in their upper half.
         let outside = [

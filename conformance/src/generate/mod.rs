@@ -3,6 +3,7 @@
 //! A [`Batch`] is one kernel in one dtype, or one program. Each of its cases has a [`Style`]: the
 //! styles are swept in a fixed order, and the seed decides the rest.
 
+mod constrained;
 mod contraction;
 mod core;
 mod data;
@@ -57,6 +58,8 @@ struct Style {
     /// The entries of a list or the groups of a launch, if it takes several.
     entries: usize,
     sequence: Sequence,
+    /// It keeps to the kernel's constraints, as a host does that knows them.
+    constrained: bool,
     /// Counts the cases of the batch, for whatever else a kernel has to sweep.
     turn: usize,
 }
@@ -111,7 +114,8 @@ struct Effort {
 pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Batch<'_>> {
     let mut batches = Vec::new();
     let mut add = |declared, callee, dtypes: Vec<DType>, effort, seed| {
-        let styles = styles(driver, effort, &dtypes, thorough, seed);
+        let mut styles = styles(driver, effort, &dtypes, thorough, seed);
+        constrained::add_styles(declared, &mut styles);
         batches.push(Batch { declared, callee, dtypes, styles, seed });
     };
     for declared in &driver.kernels {
@@ -158,6 +162,7 @@ fn styles(
         gap: None,
         entries: 1,
         sequence: Sequence::Single,
+        constrained: true,
         turn: 0,
     };
     // The first case is all about values, and the others start their cycles wherever the seed says.

@@ -128,8 +128,9 @@ impl Draw<'_> {
         let elements = &|dtype, count| {
             self.style.palette.elements(&mut random.borrow_mut(), dtype, count).bytes
         };
-        testing::sample(operator, &oracle::device(), dtype, Steering { seed, size, long, elements })
-            .ok()
+        let steering = Steering { seed, size, long, elements };
+        let values = testing::sample(operator, &oracle::device(), dtype, steering).ok()?;
+        self.resized(operator, dtype, values)
     }
 
     /// The sample's options, with tensors of one shape.
@@ -140,6 +141,7 @@ impl Draw<'_> {
         dtype: DType,
     ) -> Option<Vec<Value>> {
         let (shape, scale) = (self.shape(self.declared.max_rank), self.style.scale);
+        let shape = self.pointwise_shape(shape)?;
         self.style.scale = Scale::Small;
         let mut values = self.sample(operator, dtype)?;
         self.style.scale = scale;

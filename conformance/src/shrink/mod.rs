@@ -115,7 +115,7 @@ pub(crate) fn scenario(
 ) -> Result<(Scenario, Fault)> {
     let deadline = Instant::now() + PATIENCE;
     while fault.kind != FaultKind::Hang
-        && matches!(best.check, Check::Sequence)
+        && matches!(best.check, Check::Sequence | Check::Pinned)
         && Instant::now() < deadline
     {
         let fewer = [best.steps / 2, best.steps * 7 / 8].map(|steps| Scenario { steps, ..best });

@@ -4,6 +4,7 @@
 mod child;
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Barrier;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use opdock::internal::testing;
 use opdock::{Error, Operator, Plugin, Runtime};
-use opdock_plugin::Table;
+use opdock_plugin::{Options, Table};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use child::{serve_if_child, test_name};
@@ -33,6 +34,8 @@ pub(crate) struct Target {
     pub(crate) linked: Option<String>,
     /// `NAME[:INDEX]`.
     pub(crate) device: Option<String>,
+    /// The vendor's own settings.
+    pub(crate) options: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,7 +76,10 @@ pub(crate) struct Session {
 
 impl Session {
     fn open(target: &Target, table: Option<&Table>) -> Result<Self> {
-        let runtime = Runtime::new();
+        let mut settings = target.options.iter();
+        let builder =
+            settings.try_fold(Runtime::builder(), |it, (key, value)| it.option(key, value));
+        let runtime = builder?.build();
         let device =
             target.device.as_deref().map(|device| device.split_once(':').unwrap_or((device, "0")));
         let plugin = match (&target.plugin, &target.linked) {
@@ -89,7 +95,10 @@ impl Session {
         let (name, index) = device.unwrap_or((plugin.name(), "0"));
         ensure!(name == plugin.name(), "the driver is named {:?}, not {name:?}", plugin.name());
         let index = index.parse().map_err(|_| anyhow!("{index:?} is not a device's index"))?;
-        let devices = vec![Device::open(testing::driver(&plugin), index)?];
+        let mut options = Options::default();
+        options.vendor.clone_from(&target.options);
+        let devices = vec![Device::open(testing::driver(&plugin), index, options)?];
+        testing::check_constraints(&plugin, &devices[0].driver)?;
         Ok(Self { runtime, plugin, devices, routing: None })
     }
 

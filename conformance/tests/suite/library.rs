@@ -11,7 +11,7 @@ use opdock_plugin::{
 use serde_json::{Value as Json, json};
 
 const MEMORY_ONLY: Table = driver_table!("plain", Toy);
-const FLAWED: Table = driver_table!("flawed", Toy: Kernels);
+pub(crate) const FLAWED: Table = driver_table!("flawed", Toy: Kernels);
 const MARKUP: &str = "<script>alert(1)</script>\u{1b}[2J";
 
 struct Toy;

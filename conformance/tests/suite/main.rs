@@ -3,6 +3,7 @@
 mod barrier;
 mod certificate;
 mod command;
+mod constraints;
 mod frozen;
 mod library;
 

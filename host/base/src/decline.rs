@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use opdock_plugin::DType;
+use opdock_plugin::{Constraint, DType};
 
 use crate::{Error, Result};
 
@@ -28,6 +28,8 @@ pub enum Decline {
     NotPointwise,
     /// Its kernel does not take the operands as they are, and it cannot copy them into shape.
     Operands,
+    /// The kernel of that name has that constraint, and the call has that extent.
+    Extent(Arc<(String, Constraint, i64)>),
     /// The driver itself said no, in these words.
     Driver(Arc<str>),
     /// A custom operator's code runs on the host's memory.
@@ -61,6 +63,10 @@ impl fmt::Display for Decline {
             Self::NoKernel(name, dtype) => write!(f, "it has no kernel {name} for {dtype}"),
             Self::NotPointwise => write!(f, "no plain kernel reduces or reads coordinates"),
             Self::Operands => write!(f, "its kernel does not take these operands"),
+            Self::Extent(unmet) => {
+                let (kernel, constraint, extent) = &**unmet;
+                write!(f, "its kernel {kernel} needs {constraint}, not {extent}")
+            }
             Self::Driver(message) => write!(f, "it declined: {message}"),
             Self::Closure => write!(f, "it is a closure"),
             Self::Framework(reason) => write!(f, "{reason}"),

@@ -2,11 +2,14 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use opdock_base::Decline;
 use opdock_base::promote::DTypes;
+use opdock_plugin::abi::OpdockPlugin;
 use opdock_plugin::program::{InputKind, Opcode, Program};
-use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo, Type};
+use opdock_plugin::{Constraint, DType, DeviceInfo, KernelInfo, ProgramInfo, Type};
 use rustc_hash::FxHashMap;
 
+use crate::ability::Ability;
 use crate::variants::Choices;
 
 /// The name that stands for a driver's programs among its kernels.
@@ -20,6 +23,8 @@ pub struct Claims {
     by_name: FxHashMap<String, usize>,
     programs: Option<ProgramClaim>,
     dtypes: DTypes,
+    /// Those that the driver has. Each is on for every dtype, or else off.
+    abilities: [Option<Enabled>; Ability::ALL.len()],
 }
 
 /// One named kernel of a driver.
@@ -65,6 +70,31 @@ impl Claim {
     pub fn takes(&self, dtype: DType) -> bool {
         self.enabled.dtypes().contains(dtype)
     }
+
+    /// Declines a call outside its constraints. `shapes` gives those of the tensors in an argument.
+    #[inline]
+    pub fn check_extents<'s, S: IntoIterator<Item = &'s [i64]>>(
+        &self,
+        shapes: impl Fn(usize) -> S,
+    ) -> Result<(), Decline> {
+        for &constraint in &self.info.constraints {
+            let mut shapes = shapes(constraint.argument).into_iter();
+            if let Some(shape) = shapes.find(|shape| !constraint.admits(shape)) {
+                let unmet = (self.info.name.clone(), constraint, constraint.extent_of(shape));
+                return Err(Decline::Extent(unmet.into()));
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A constraint that the others on its dimension leave no extent.
+fn contradicted(constraints: &[Constraint]) -> Option<&Constraint> {
+    constraints.iter().find(|own| {
+        let place = |it: &Constraint| (it.argument, it.dimension);
+        let mut rivals = constraints.iter().filter(|other| place(other) == place(own));
+        rivals.try_fold(own.extents, |all, other| all.intersection(&other.extents)).is_none()
+    })
 }
 
 impl ProgramClaim {
@@ -130,6 +160,10 @@ impl Claims {
                 return Err(format!(
                     "kernel {name:?} has alignment {alignment}, which is no power of two"
                 ));
+            } else if let Some(constraint) = contradicted(&info.constraints) {
+                return Err(format!(
+                    "kernel {name:?}: it needs {constraint}, which its other constraints rule out"
+                ));
             } else if by_name.insert(name.clone(), index).is_some() {
                 return Err(format!("the driver declares the kernel {name:?} twice"));
             }
@@ -159,7 +193,18 @@ impl Claims {
             enabled: Enabled(dtypes.0.into()),
             rows: Enabled(DTypes::ALL.0.into()),
         });
-        Ok(Self { kernels, by_name, programs, dtypes })
+        Ok(Self { kernels, by_name, programs, dtypes, abilities: Default::default() })
+    }
+
+    pub(crate) fn with_abilities_of(self, table: &OpdockPlugin) -> Self {
+        let enabled = |it: Ability| it.is_in(table).then(|| Enabled(DTypes::ALL.0.into()));
+        Self { abilities: Ability::ALL.map(enabled), ..self }
+    }
+
+    /// Whether the driver has that ability, and it is switched on. Pinned memory needs events.
+    pub fn has(&self, ability: Ability) -> bool {
+        self.abilities[ability as usize].as_ref().is_some_and(|it| it.dtypes() == DTypes::ALL)
+            && (ability != Ability::PinnedMemory || self.has(Ability::Events))
     }
 
     /// The named kernels, by the driver's index.
@@ -201,6 +246,9 @@ impl Claims {
             PROGRAMS => self.programs().map(|programs| &programs.enabled),
             ROW_PROGRAMS => {
                 self.programs().filter(|it| it.info.max_row.is_some()).map(|it| &it.rows)
+            }
+            _ if let Some(ability) = Ability::named(name) => {
+                self.abilities[ability as usize].as_ref()
             }
             _ => self.kernel(name).map(|claim| &claim.enabled),
         }

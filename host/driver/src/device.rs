@@ -10,6 +10,7 @@ use opdock_plugin::{Constraint, DeviceInfo, KernelInfo, Options, ProgramInfo};
 use crate::buffer::Buffer;
 use crate::claims::Claims;
 use crate::handle::Handle;
+use crate::pinned::Pinned;
 use crate::plugin::Plugin;
 use crate::services::{ask, call_slot, run};
 use crate::stream::Stream;
@@ -35,7 +36,8 @@ impl Device {
         }
         let handle = Arc::new(Handle::open(*plugin.table(), index, name, options)?);
         let (kernels, programs) = declarations(&handle)?;
-        let claims = Claims::new(&info, kernels, programs);
+        let claims =
+            Claims::new(&info, kernels, programs).map(|it| it.with_abilities_of(&handle.table));
         let claims = Arc::new(claims.map_err(|reason| Error::no_device(name, reason))?);
         let stream = Stream::new(handle.clone());
         Ok((Self { handle, plugin: plugin.clone(), index, info, claims }, stream))
@@ -103,6 +105,25 @@ impl Device {
         }
         // SAFETY: the driver has just allocated it, with that size.
         Ok(unsafe { Buffer::new(raw, bytes, handle.clone()) })
+    }
+
+    /// A block of `bytes` zeros, which is not 0. The driver must have pinned memory.
+    pub fn allocate_pinned(&self, bytes: usize) -> Result<Pinned> {
+        Pinned::allocate(&self.handle, bytes)
+    }
+
+    /// The bytes that are free on the device, if the driver tells.
+    pub fn free_memory(&self) -> Result<Option<u64>> {
+        let (handle, mut bytes) = (&self.handle, 0);
+        handle.check_alive()?;
+        // SAFETY: the device is open, and this slot may run at any time.
+        let slot =
+            |call| unsafe { call_slot!(handle.table, free_memory(handle.raw, &mut bytes, call)) };
+        match run(slot) {
+            Ok(()) => Ok(Some(bytes)),
+            Err(refusal) if refusal.status == abi::OPDOCK_STATUS_DECLINED => Ok(None),
+            Err(refusal) => Err(handle.error("free_memory", refusal)),
+        }
     }
 }
 

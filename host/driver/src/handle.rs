@@ -22,8 +22,8 @@ pub(crate) struct Handle {
 
 // SAFETY: the ABI ties no handle to a thread.
 unsafe impl Send for Handle {}
-// SAFETY: `allocate` and `free` may run at any time. The other slots are called only while the
-// device is being opened or closed, or through the `&mut` of its one stream.
+// SAFETY: a slot that may not run at any time is called only while the device is being opened or
+// closed, or through the `&mut` of its one stream.
 unsafe impl Sync for Handle {}
 
 impl Handle {
@@ -77,7 +77,7 @@ impl Handle {
     }
 
     /// # Safety
-    /// No other slot of the device is running, but for `allocate` and `free`.
+    /// No other slot of the device is running, but for those that may run at any time.
     pub(crate) unsafe fn release_retired(&self) {
         let retired = std::mem::take(&mut *self.retired.lock());
         for program in retired {
@@ -91,7 +91,7 @@ impl Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        // SAFETY: the stream, every buffer and every program hold this value, so none is left.
+        // SAFETY: the stream and all that was made on the device hold this value, so none is left.
         unsafe {
             self.release_retired();
             self.give_back("close", |call| call_slot!(self.table, close(self.raw, call)));

@@ -19,6 +19,7 @@ use crate::services::SERVICES;
 pub(crate) struct Loaded {
     pub(crate) name: String,
     pub(crate) version: Version,
+    pub(crate) abi_version: Version,
     pub(crate) path: Option<PathBuf>,
     /// Has every required slot, and each optional one's companions.
     pub(crate) table: OpdockPlugin,
@@ -114,7 +115,7 @@ unsafe fn adopt(exported: *const OpdockPlugin) -> Result<Loaded, String> {
         return Err(format!("its name {name:?} is not made of ASCII letters, digits, _ and -"));
     }
     let version = version(table.version, "version")?;
-    Ok(Loaded { name, version, path: None, table })
+    Ok(Loaded { name, version, abi_version: theirs, path: None, table })
 }
 
 fn check_slots(table: &OpdockPlugin) -> Result<(), String> {

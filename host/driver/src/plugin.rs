@@ -40,6 +40,11 @@ impl Plugin {
         &self.0.version
     }
 
+    /// The version of the ABI that it was built for.
+    pub fn abi_version(&self) -> &Version {
+        &self.0.abi_version
+    }
+
     /// The file that it came from, unless it is linked into this program.
     pub fn path(&self) -> Option<&Path> {
         self.0.path.as_deref()

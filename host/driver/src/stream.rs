@@ -1,5 +1,6 @@
 //! A device's in-order queue: every slot that reads or writes its buffers.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,8 +10,10 @@ use opdock_plugin::program::Program;
 
 use crate::arguments::{Encoder, KernelOperands};
 use crate::buffer::{Buffer, Strided, raw_buffer};
+use crate::event::Event;
 use crate::groups::{self, Group};
 use crate::handle::Handle;
+use crate::pinned::Pinned;
 use crate::services::{Allocator, Exchange, Record, Refusal, call_slot};
 
 /// The right to give a device work. A failure of the driver names the slot, as in `upload`.
@@ -18,6 +21,7 @@ pub struct Stream {
     handle: Arc<Handle>,
     record: Record,
     submissions: u64,
+    timed_events: u64,
 }
 
 /// A program that a driver has made ready to launch. It is released some time after this is dropped.
@@ -47,7 +51,7 @@ pub struct LateFailure {
 
 impl Stream {
     pub(crate) fn new(handle: Arc<Handle>) -> Self {
-        Self { handle, record: Record::default(), submissions: 0 }
+        Self { handle, record: Record::default(), submissions: 0, timed_events: 0 }
     }
 
     /// The number of the latest call that writes. They are numbered from 1.
@@ -78,6 +82,77 @@ impl Stream {
             call_slot!(device.table, download(device.raw, source, offset, target, length, call))
         });
         self.required("download", done)
+    }
+
+    /// Queues a copy of a range of a pinned block to a buffer, from that offset.
+    pub fn upload_pinned(
+        &mut self,
+        (target, offset): (&Buffer, usize),
+        source: &mut Pinned,
+        range: Range<usize>,
+    ) -> Result<()> {
+        let (block, from, bytes) = (source.checked(&self.handle, &range), range.start, range.len());
+        let (target, to) = (target.checked(&*self.handle, offset + bytes), offset as u64);
+        // SAFETY: both ranges are live and this device's, and the block stays so until the copy ends.
+        self.copy_pinned("upload_pinned", source, |device, call| unsafe {
+            call_slot!(
+                device.table,
+                upload_pinned(device.raw, target, to, block, from, bytes, call)
+            )
+        })
+    }
+
+    /// Queues a copy to a range of a pinned block from a buffer, from that offset.
+    pub fn download_pinned(
+        &mut self,
+        target: &mut Pinned,
+        range: Range<usize>,
+        (source, offset): (&Buffer, usize),
+    ) -> Result<()> {
+        let (block, to, bytes) = (target.checked(&self.handle, &range), range.start, range.len());
+        let (source, from) = (source.checked(&*self.handle, offset + bytes), offset as u64);
+        // SAFETY: both ranges are live and this device's, and the block stays so until the copy ends.
+        self.copy_pinned("download_pinned", target, |device, call| unsafe {
+            call_slot!(
+                device.table,
+                download_pinned(device.raw, block, to, source, from, bytes, call)
+            )
+        })
+    }
+
+    /// Runs a slot that queues a copy, and keeps its block from the host until that has ended.
+    fn copy_pinned(
+        &mut self,
+        name: &'static str,
+        block: &mut Pinned,
+        slot: impl FnOnce(&Handle, *mut OpdockCall) -> OpdockStatus,
+    ) -> Result<()> {
+        let done = self.submit(name, 0, None, slot);
+        let done = self.required(name, done);
+        // Any other failure may have left part of the copy queued.
+        if matches!(done, Err(Error::OutOfMemory { .. })) {
+            return done;
+        }
+        let fence = self.record_event(false);
+        let fence = self.required("record_event", fence).map_err(|error| match error {
+            // Running out of memory would promise that nothing was written.
+            Error::OutOfMemory { message, .. } => Error::driver(&self.handle.name, name, message),
+            other => other,
+        });
+        block.fence = Some(fence);
+        done.and(block.fence().map(drop))
+    }
+
+    /// An event after all the work so far. With `timed` it notes when the device reaches it.
+    pub fn record_event(&mut self, timed: bool) -> Attempt<Event> {
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the device is open, and this is its one stream.
+        self.ask("record_event", |device, call| unsafe {
+            call_slot!(device.table, record_event(device.raw, timed.into(), &mut raw, call))
+        })?;
+        self.timed_events += u64::from(timed);
+        // SAFETY: the driver has just made it.
+        Ok(unsafe { Event::new(raw, self.handle.clone(), timed.then_some(self.timed_events)) })
     }
 
     /// Copies between two ranges that do not overlap, each given as a buffer and an offset.
@@ -239,7 +314,7 @@ impl Stream {
     }
 
     /// For the slots that have no other route, and so may not decline.
-    fn required(&self, name: &'static str, done: Attempt) -> Result<()> {
+    fn required<T>(&self, name: &'static str, done: Attempt<T>) -> Result<T> {
         let refused =
             |decline: Decline| Error::driver(&self.handle.name, name, decline.to_string());
         opdock_base::or_declined(done)?.map_err(refused)

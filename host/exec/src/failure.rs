@@ -216,6 +216,14 @@ impl Failures {
         });
     }
 
+    /// Notes that the latest submission, if it is in flight, also reads one view and updates another.
+    pub(crate) fn extend_latest(&mut self, read: Option<&View>, updated: Option<&View>) {
+        if let Some(latest) = self.in_flight.last_mut() {
+            latest.reads.extend(read.map(|view| Arc::downgrade(view.storage())));
+            latest.writes.extend(updated.map(|view| (Arc::downgrade(view.storage()), false)));
+        }
+    }
+
     /// Notes that a submission has failed: all of them, if it is none that is in flight.
     pub(crate) fn fail(&mut self, submission: Option<u64>, error: impl Fn(&'static str) -> Error) {
         let find = |number| self.in_flight.binary_search_by_key(&number, |it| it.submission).ok();

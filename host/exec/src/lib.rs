@@ -9,15 +9,17 @@
 //! | `schedule` | Runs the pending work within a budget of memory, and records what could not run. |
 //! | `fusion` | Plans which pending steps become one program. It launches nothing. |
 //! | `graph` | The pending steps, their dependencies, and which of their results anyone can see. |
+//! | `pinned`, `event` | Copies that do not wait, and points in a device's work to wait for. |
 //! | `executor` | Runs a program or a kernel now, by the first route that applies. It cannot defer. |
 //! | `submit` | Makes one call to the driver under the device's lock, with its bookkeeping. |
 //! | `failure` | The record of work that failed or did not run. |
-//! | `storage`, `pool` | Memory. |
+//! | `storage`, `pool`, `pinned_pool` | Memory. |
 
 #![forbid(unsafe_code)]
 
 mod caller;
 mod counters;
+mod event;
 mod executor;
 mod failure;
 mod fit;
@@ -25,6 +27,8 @@ mod fusion;
 mod graph;
 mod list;
 pub mod observer;
+mod pinned;
+mod pinned_pool;
 mod pool;
 mod queue;
 mod schedule;
@@ -34,10 +38,12 @@ mod submit;
 
 pub use caller::Caller;
 pub use counters::Counters;
+pub use event::Event;
 pub use executor::{
     Executor, PointwiseArgument, PointwiseCall, Served, Trip, indexed_bytes, stays_on_device,
 };
 pub use list::List;
+pub use pinned::HostBuffer;
 pub use queue::Queue;
 pub use settings::Settings;
 pub use storage::{Argument, Group, KernelOperands, Operand, Storage, View};

@@ -342,7 +342,9 @@ impl Queue {
 
     /// Gives the unused buffers back to the driver, and to the host those of the host route.
     pub fn empty_pool(&self) {
-        self.flush().submitter.pool.empty();
+        let submitter = &self.flush().submitter;
+        submitter.pool.empty();
+        submitter.pinned.empty();
     }
 
     /// Lowers the peak of memory to what is in use now.

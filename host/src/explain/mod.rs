@@ -2,8 +2,9 @@
 
 mod expansion;
 
-use opdock_base::invalid;
+use opdock_base::{Decline, invalid};
 
+use crate::ops::router::native;
 use crate::profile::{self, DryRun, Kind};
 use crate::{DType, Device, Operator, Result, Route, Value, custom};
 
@@ -114,8 +115,17 @@ impl Subject<'_> {
         }
     }
 
+    fn unmet_constraint(&self, call: &DryRun) -> Option<Decline> {
+        let claim = self.device.claims().kernel(self.operator.kernel_name()?)?;
+        native::check_extents(claim, &call.arguments).err().filter(|_| claim.takes(self.dtype))
+    }
+
     fn why(&self, call: &DryRun) -> Vec<String> {
-        let not_native = self.not_native();
+        let not_native = match self.unmet_constraint(call) {
+            // The reason for leaving the device names it already.
+            Some(unmet) if call.lack.is_none() => format!("{} ({unmet})", self.not_native()),
+            _ => self.not_native(),
+        };
         match (call.route, &call.lack) {
             (_, Some(lack)) => vec![
                 format!("{not_native}, and its definition cannot stay on the device: {lack}."),

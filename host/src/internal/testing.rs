@@ -14,8 +14,10 @@ pub use crate::wire::plain;
 use opdock_base::Attempt;
 use opdock_exec::View;
 use opdock_plugin::program::Program;
+use opdock_plugin::{Constraint, Extents, KernelInfo};
 
 use crate::certificate::Subject;
+use crate::ops::definitions::fitting::{self, Axes};
 use crate::ops::router::caller;
 use crate::{Device, Operator, Plugin, Result, Tensor};
 
@@ -32,6 +34,21 @@ pub fn driver(plugin: &Plugin) -> &opdock_driver::Plugin {
 /// As [`Subject::of`], for a device that was opened without the host.
 pub fn subject(device: &opdock_driver::Device) -> Result<Subject> {
     Subject::of_driver(device)
+}
+
+/// Refuses constraints as the host does when it opens a device.
+pub fn check_constraints(plugin: &Plugin, device: &opdock_driver::Device) -> Result<()> {
+    crate::ops::device::check_constraints(device, plugin.operators())
+}
+
+/// What a core kernel's constraints allow along the axis with that letter in the header.
+pub fn core_extents(kernel: &str, constraints: &[Constraint], axis: char) -> Option<Extents> {
+    Axes::of(kernel)?.extents(constraints, axis)
+}
+
+/// Whether the host sends some calls of a core kernel to the host route, for its constraints.
+pub fn has_calls_that_never_fit(kernel: &KernelInfo) -> bool {
+    fitting::has_calls_that_never_fit(kernel)
 }
 
 /// A tensor, as an operand of a [`Group`].

@@ -211,10 +211,15 @@ impl Operator {
         let results = match (natively, body) {
             (Ok(results), _) => results,
             (Err(reason), Body::Core(reach)) => return on_host(reach, reason),
-            (Err(_), Body::Composite(_))
+            (Err(natively), Body::Composite(_))
                 if let Some(meta_fn) = meta_fn.filter(|_| !self.spans_devices)
                     && let Some(reason) = dry_run::reason_to_leave(meta_fn, args, &metas)? =>
             {
+                // Of all the reasons against a kernel, only this one may be news to the caller.
+                let reason = match natively {
+                    Decline::Extent(_) => natively.and(reason),
+                    _ => reason,
+                };
                 return on_host(Reach::Whole, reason);
             }
             (Err(_), Body::Composite(definition) | Body::Stepwise(definition)) => {

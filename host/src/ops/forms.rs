@@ -20,7 +20,20 @@ pub struct Form {
     pub parameters: Vec<Parameter>,
 }
 
+impl Form {
+    /// The parameters that the kernel is given, in its order.
+    pub fn given(&self) -> impl Iterator<Item = &Parameter> {
+        self.parameters.iter().filter(|parameter| self.is_given(parameter))
+    }
+
+    /// Of `copy(self, src, non_blocking)`, the kernel gets only `src`.
+    fn is_given(&self, Parameter { usage, .. }: &Parameter) -> bool {
+        *usage != Use::Template && (!self.converts || *usage == Use::Operand)
+    }
+}
+
 /// One argument of a schema.
+#[derive(Clone, Copy)]
 pub struct Parameter {
     /// Its name in the schema.
     pub name: &'static str,
@@ -184,9 +197,7 @@ pub fn kernel_arguments<'a>(
             }
         }
     }
-    let Form { converts, parameters, .. } = form(operator);
-    // Of `copy(self, src, non_blocking)`, the kernel gets only `src`.
-    let is_given = |usage| usage != Use::Template && (!converts || usage == Use::Operand);
-    let all = parameters.into_iter().zip(native::arguments(operator, arguments));
-    Ok(all.filter(|(parameter, _)| is_given(parameter.usage)).collect())
+    let form = form(operator);
+    let all = form.parameters.iter().copied().zip(native::arguments(operator, arguments));
+    Ok(all.filter(|(parameter, _)| form.is_given(parameter)).collect())
 }

@@ -10,7 +10,7 @@
 
 mod batching;
 pub mod custom;
-mod definitions;
+pub(crate) mod definitions;
 pub(crate) mod device;
 mod dispatch;
 mod foreach;

@@ -2,8 +2,10 @@
 
 mod calls;
 mod command;
+mod constraints;
 mod custom;
 mod deferral;
+mod events;
 mod faults;
 mod fitting;
 mod fusion;

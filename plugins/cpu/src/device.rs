@@ -1,12 +1,14 @@
 //! The device, and its side of the plugin contract.
 
+use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::thread::available_parallelism;
 use std::time::{Duration, Instant};
 
 use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{
-    Context, DeviceCopy, DeviceInfo, Driver, Error, Groups, Kernel, Kernels, Options, ProgramInfo,
-    Programs, Result, Timing,
+    Context, DeviceCopy, DeviceInfo, Driver, Error, Events, FreeMemory, Groups, Kernel, Kernels,
+    Options, ProgramInfo, Programs, Result, Timing,
 };
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -73,7 +75,11 @@ impl Driver for Cpu {
         if index != 0 {
             return Err(Error::failed(format_args!("there is no CPU device {index}, only 0")));
         }
-        let (pool, levels) = (Pool::new(options.threads)?, Simd::available());
+        // The option can only lower the host's limit, or the number of cores.
+        let allowed = options.threads.or(available_parallelism().ok().map(NonZeroUsize::get));
+        let asked = options.parse::<NonZeroUsize>("cpu.threads")?.map(NonZeroUsize::get);
+        let pool = Pool::new(allowed.into_iter().chain(asked).min())?;
+        let levels = Simd::available();
         Ok(Self {
             gemms: Gemms::new(levels[0], pool.threads())?,
             pool,
@@ -122,6 +128,34 @@ impl Timing for Cpu {
         let busy =
             busy.ok_or_else(|| Error::declined("the device was opened without profiling"))?;
         Ok(Duration::from_nanos(busy.load(Ordering::Relaxed)))
+    }
+}
+
+impl FreeMemory for Cpu {
+    fn free_memory(&self) -> Result<usize> {
+        let memory = RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram());
+        Ok(System::new_with_specifics(memory)?.available_memory().try_into().unwrap_or(usize::MAX))
+    }
+}
+
+/// Its work has ended when each call returns, so an event is complete from the start.
+impl Events for Cpu {
+    type Event = Instant;
+
+    fn record(&self, _: bool) -> Result<Instant> {
+        Ok(Instant::now())
+    }
+
+    fn query(&self, _: &Instant) -> Result<bool> {
+        Ok(true)
+    }
+
+    fn wait(&self, _: &Instant) -> Result<()> {
+        Ok(())
+    }
+
+    fn elapsed(&self, start: &Instant, end: &Instant) -> Result<Duration> {
+        Ok(end.duration_since(*start))
     }
 }
 

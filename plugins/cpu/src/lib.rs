@@ -15,5 +15,4 @@ mod simd;
 use opdock_plugin::{Table, driver_table};
 
 /// The table of the driver whose device is named `cpu`.
-pub const DRIVER: Table =
-    driver_table!("cpu", device::Cpu: DeviceCopy + Timing + Kernels + Programs);
+pub const DRIVER: Table = driver_table!("cpu", device::Cpu: DeviceCopy + Timing + Kernels + Programs + Events + FreeMemory);

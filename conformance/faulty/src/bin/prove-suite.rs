@@ -6,11 +6,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use opdock_faulty::{BASE, Defect, LEGAL, defects};
+use opdock_faulty::{BASE, Defect, LEGAL, TILED, defects};
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use serde_json::Value;
 
-/// Shows that the suite passes the two sound devices, and fails each defect in its own kernel.
+/// Shows that the suite passes the three sound devices, and fails each defect in its own kernel.
 #[derive(Parser)]
 struct Cli {
     /// The indices of the devices [default: all]
@@ -70,7 +70,7 @@ impl Cli {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let all = [(LEGAL, None), (BASE, None)].into_iter();
+    let all = [(LEGAL, None), (BASE, None), (TILED, None)].into_iter();
     let mut chosen: Vec<_> = all.chain(defects().map(|(index, own)| (index, Some(own)))).collect();
     if let Some(unknown) = cli.devices.iter().find(|&&index| index >= chosen.len()) {
         eprintln!("error: there is no device {unknown}");

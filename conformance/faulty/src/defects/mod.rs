@@ -2,6 +2,7 @@
 
 mod layout;
 mod numbers;
+mod optional;
 mod products;
 mod rows;
 mod sizes;
@@ -11,7 +12,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use opdock_plugin::program::Opcode;
-use opdock_plugin::{DType, Result};
+use opdock_plugin::{Constraint, DType, Result};
 
 use crate::call::Call;
 use crate::cpu::{Block, Cpu};
@@ -19,6 +20,8 @@ use crate::group::Group;
 use crate::rows::Cut;
 use crate::view::View;
 use crate::writer::{Step, Writer};
+
+pub(crate) use optional::Slip;
 
 pub(crate) const MEMORY: &str = "memory";
 pub(crate) const PROGRAM: &str = "program";
@@ -50,7 +53,8 @@ kinds! {
 pub struct Defect {
     /// Its kind.
     pub kind: Kind,
-    /// What the suite must fail: `memory`, a kernel, or the `KERNEL/DTYPE` that it is confined to.
+    /// What the suite must fail: `memory` or another group of slots, a kernel, or the
+    /// `KERNEL/DTYPE` that it is confined to.
     pub claim: &'static str,
     /// What goes wrong.
     pub name: &'static str,
@@ -58,6 +62,8 @@ pub struct Defect {
     pub needs_thorough: bool,
     /// Its device declares `never_contracts`.
     pub(crate) never_contracts: bool,
+    /// Its kernel declares these.
+    pub(crate) constraints: &'static [Constraint],
     pub(crate) fault: Fault,
 }
 
@@ -85,6 +91,8 @@ pub(crate) enum Fault {
     Allocate(fn(&Arc<Cpu>, usize) -> Result<Arc<Block>>),
     /// Queues the work of its kernel, and gets the order wrong.
     Queue(Lapse),
+    /// Queues all copies, and goes wrong in one slot.
+    Slot(Slip),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,12 +119,21 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
         state::DEFECTS,
         products::DEFECTS,
         rows::DEFECTS,
+        optional::DEFECTS,
     ];
-    (crate::LEGAL + 1..).zip(tables.into_iter().flatten())
+    (crate::TILED + 1..).zip(tables.into_iter().flatten())
 }
 
 const fn defect(kind: Kind, claim: &'static str, name: &'static str, fault: Fault) -> Defect {
-    Defect { kind, claim, name, needs_thorough: false, never_contracts: false, fault }
+    Defect {
+        kind,
+        claim,
+        name,
+        needs_thorough: false,
+        never_contracts: false,
+        constraints: &[],
+        fault,
+    }
 }
 
 impl Defect {
@@ -126,6 +143,10 @@ impl Defect {
 
     const fn declaring_never_contracts(self) -> Self {
         Self { never_contracts: true, ..self }
+    }
+
+    const fn declaring(self, constraints: &'static [Constraint]) -> Self {
+        Self { constraints, ..self }
     }
 
     /// The kernel that the suite must name.

@@ -19,7 +19,8 @@ pub(super) fn takes(kernel: &KernelInfo, view: &View) -> bool {
 }
 
 impl Executor {
-    /// Runs a kernel that is not pointwise. Its outputs are in a layout that it takes.
+    /// Runs a kernel that is not pointwise. The call meets its constraints, and its outputs are in a
+    /// layout that it takes.
     pub fn run_kernel(
         &self,
         caller: &Caller<'_>,

@@ -90,6 +90,14 @@ impl Executor {
         let (kernel, shares_order) = (&call.claim.info, call.shares_order(output));
         // Flattening follows the order in memory, so every view must then have the same order.
         let flat = output.shape().len() > kernel.max_rank || (!kernel.strided && shares_order);
+        let is_tensor = |index| match call.arguments.get(index) {
+            Some(PointwiseArgument::Immediate(_)) => !kernel.immediates || index == 0,
+            Some(PointwiseArgument::Parameter(_)) | None => false,
+            Some(_) => true,
+        };
+        let row = [output.numel()];
+        let shape = if flat { &row } else { output.shape() };
+        call.claim.check_extents(|index| is_tensor(index).then_some(shape))?;
         let shaped = |view: &View| -> Result<View> {
             let flattened = || Layout::new(&[output.numel()], &[1], view.layout().offset());
             Ok(if flat { view.with_layout(flattened()?) } else { view.clone() })

@@ -3,13 +3,14 @@
 
 mod programs;
 mod timing;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use opdock_base::layout::Layout;
-use opdock_base::{Attempt, Error, Result, Stop, invalid, or_declined};
-use opdock_driver::{Allocator, Claim, Device, Lease, Stream, Strided};
+use opdock_base::{Attempt, Error, Result, Stop, invalid};
+use opdock_driver::{Allocator, Claim, Device, Event, Lease, Stream, Strided};
 use opdock_plugin::DType;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
@@ -19,7 +20,8 @@ pub(crate) use programs::{Runnable, lru};
 use crate::caller::Caller;
 use crate::counters::Counters;
 use crate::failure::Failures;
-use crate::observer::{Activity, Launch};
+use crate::observer::Launch;
+use crate::pinned_pool::PinnedPool;
 use crate::pool::Pool;
 use crate::settings::Settings;
 use crate::storage::{KernelOperands, Storage, View};
@@ -27,6 +29,7 @@ use crate::storage::{KernelOperands, Storage, View};
 /// The way to one open device's driver.
 pub(crate) struct Submitter {
     pub(crate) pool: Arc<Pool>,
+    pub(crate) pinned: PinnedPool,
     pub(crate) settings: Arc<Settings>,
     /// The device runs the host route of another.
     on_host_route: bool,
@@ -68,7 +71,8 @@ impl Submitter {
     ) -> Self {
         let (programs, failures, counters, warned) = Default::default();
         let state = Mutex::new(State { stream, programs, failures, counters, warned });
-        Self { pool: Arc::new(pool), settings, on_host_route, state }
+        let pinned = PinnedPool::new(settings.pool_limit);
+        Self { pool: Arc::new(pool), pinned, settings, on_host_route, state }
     }
 
     #[inline]
@@ -83,49 +87,6 @@ impl Submitter {
 }
 
 impl Locked<'_> {
-    /// Writes the bytes from a view's first element to its last.
-    pub(crate) fn upload(
-        &mut self,
-        caller: &Caller<'_>,
-        target: &View,
-        bytes: &[u8],
-    ) -> Result<()> {
-        let (span, caller) = (target.byte_span(), &Caller { operator: "upload", ..*caller });
-        assert_eq!(span.len(), bytes.len(), "an upload fits its view");
-        let upload = |locked: &mut Self| {
-            locked.submit(caller, [].into_iter(), [target].into_iter(), &mut [], |stream, _| {
-                Ok(stream.upload(target.buffer(), span.start, bytes)?)
-            })
-        };
-        let done = self.timed(Activity::Upload(bytes.len()), upload);
-        or_declined(done)?.expect("an upload fails where another slot would decline");
-        self.state.counters.bytes_uploaded += bytes.len() as u64;
-        Ok(())
-    }
-
-    /// Waits for queued work, and reads the bytes from a view's first element to its last.
-    pub(crate) fn download(
-        &mut self,
-        caller: &Caller<'_>,
-        source: &View,
-        bytes: &mut [u8],
-    ) -> Result<()> {
-        if self.state.failures.in_flight() > 0 {
-            self.settle()?;
-        }
-        let (span, caller) = (source.byte_span(), &Caller { operator: "download", ..*caller });
-        assert_eq!(span.len(), bytes.len(), "a download fits its view");
-        self.make_ready(caller, [source].into_iter(), [].into_iter())?;
-        let done = self.timed(Activity::Download(span.len()), |locked| {
-            locked.retried(caller, |stream| {
-                Ok(stream.download(source.buffer(), span.start, bytes)?)
-            })
-        });
-        or_declined(done)?.expect("a download fails where another slot would decline");
-        self.state.counters.bytes_downloaded += span.len() as u64;
-        Ok(())
-    }
-
     /// Copies between two spans that are equally long, and do not overlap.
     pub(crate) fn copy(&mut self, caller: &Caller<'_>, source: &View, target: &View) -> Attempt {
         let (from, to) = (source.byte_span(), target.byte_span());
@@ -168,8 +129,18 @@ impl Locked<'_> {
         self.state.stream.busy_time()
     }
 
+    pub(crate) fn record_event(&mut self, timed: bool) -> Attempt<Event> {
+        self.state.stream.record_event(timed)
+    }
+
+    /// Makes room in the record of failure for one more submission.
+    #[inline]
+    fn make_room(&mut self) -> Result<()> {
+        if self.state.failures.is_full() { self.settle() } else { Ok(()) }
+    }
+
     /// Waits for queued work, and poisons what its failures have left undefined.
-    fn settle(&mut self) -> Result<()> {
+    pub(crate) fn settle(&mut self) -> Result<()> {
         let State { stream, failures, .. } = &mut *self.state;
         let name = self.submitter.device().name();
         // Each submission fails once at most, so a driver that goes on has failed them all.
@@ -192,9 +163,7 @@ impl Locked<'_> {
         sized: &mut [SizedOutput],
         mut slot: impl FnMut(&mut Stream, &mut dyn Allocator) -> Attempt,
     ) -> Attempt {
-        if self.state.failures.is_full() {
-            self.settle()?;
-        }
+        self.make_room()?;
         let is_ready = |view: &View| view.storage().is_ready();
         let were_ready = reads.clone().all(is_ready) && writes.clone().all(is_ready);
         if !were_ready {

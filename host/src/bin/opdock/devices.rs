@@ -22,6 +22,7 @@ struct Available {
     runtime_version: String,
     path: Option<String>,
     memory: Option<usize>,
+    free_memory: Option<usize>,
     dtypes: Vec<&'static str>,
     programs: bool,
     kernels: Vec<String>,
@@ -46,6 +47,7 @@ impl From<&Device> for Available {
             runtime_version: info.runtime_version.clone(),
             path: plugin.path().map(|path| path.display().to_string()),
             memory: info.memory,
+            free_memory: device.free_memory().ok().flatten(),
             dtypes: info.dtypes.iter().map(|dtype| dtype.name()).collect(),
             programs: device.programs().is_some(),
             kernels: device.kernels().map(|kernel| kernel.name.clone()).collect(),
@@ -79,7 +81,7 @@ fn open_all(runtime: &Runtime, plugin: &Plugin) -> Vec<Result<Available, Unavail
 }
 
 pub(crate) fn list(target: &Target, json: bool) -> Result<()> {
-    let (runtime, loaded) = target.load(opdock::Runtime::builder());
+    let (runtime, loaded) = target.load(opdock::Runtime::builder())?;
     let refused: Vec<Error> = loaded.into_iter().filter_map(Result::err).collect();
     let mut listing = Listing::default();
     listing.unavailable.extend(
@@ -103,7 +105,7 @@ pub(crate) fn list(target: &Target, json: bool) -> Result<()> {
         print(&listing)?
     }
     ensure!(refused.is_empty() && !listing.devices.is_empty(), "what was asked for is unavailable");
-    Ok(())
+    target.check_options(&runtime)
 }
 
 fn print(listing: &Listing) -> io::Result<()> {

@@ -12,7 +12,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
 use opdock::certificate::Certificate;
 use opdock::{DType, Device, Runtime, RuntimeBuilder};
@@ -104,6 +104,9 @@ struct Target {
         conflicts_with = "device"
     )]
     certificate: Option<PathBuf>,
+    /// A setting of a driver's own, such as cpu.threads=1
+    #[arg(long = "option", value_name = "DRIVER.NAME=VALUE", global = true)]
+    options: Vec<String>,
     /// Makes the host route an error
     #[arg(long, global = true)]
     strict: bool,
@@ -115,18 +118,36 @@ struct Target {
     cache: Option<PathBuf>,
 }
 
+/// The plugins at one path.
+type Loaded = opdock::Result<Vec<opdock::Plugin>>;
+
 impl Target {
-    fn runtime(&self, builder: RuntimeBuilder) -> Runtime {
+    fn runtime(&self, mut builder: RuntimeBuilder) -> Result<Runtime> {
+        for option in &self.options {
+            let pair = option.split_once('=');
+            let (key, value) =
+                pair.with_context(|| format!("the option {option:?} has no =VALUE"))?;
+            builder = builder.option(key, value)?;
+        }
         let cache = self.cache.clone().or_else(|| Some(dirs::cache_dir()?.join("opdock")));
         let runtime = cache.into_iter().fold(builder, RuntimeBuilder::cache_folder).build();
         runtime.set_strict(self.strict);
         runtime.set_fusion(!self.no_fusion);
-        runtime
+        Ok(runtime)
+    }
+
+    /// Refuses an option that no loaded driver would read, which is most likely a typing error.
+    fn check_options(&self, runtime: &Runtime) -> Result<()> {
+        for (driver, _) in self.options.iter().filter_map(|option| option.split_once('.')) {
+            let is_loaded = runtime.plugins().iter().any(|plugin| plugin.name() == driver);
+            ensure!(is_loaded, "an option is for the driver {driver:?}, which is not loaded");
+        }
+        Ok(())
     }
 
     /// A runtime with the plugins loaded, and what came of each path.
-    fn load(&self, builder: RuntimeBuilder) -> (Runtime, Vec<opdock::Result<Vec<opdock::Plugin>>>) {
-        let runtime = self.runtime(builder);
+    fn load(&self, builder: RuntimeBuilder) -> Result<(Runtime, Vec<Loaded>)> {
+        let runtime = self.runtime(builder)?;
         runtime.load_from_env();
         let load = |path: &PathBuf| {
             if path.is_dir() {
@@ -136,19 +157,20 @@ impl Target {
             }
         };
         let loaded = self.plugins.iter().map(load).collect();
-        (runtime, loaded)
+        Ok((runtime, loaded))
     }
 
     fn open(&self) -> Result<Device> {
         let builder = Runtime::builder().profile_from_env()?;
         if let Some(certificate) = &self.certificate {
             let [plugin] = &self.plugins[..] else { bail!("a certificate is for one plugin") };
-            return Ok(self
-                .runtime(builder)
-                .load_certified(plugin, &Certificate::read(certificate)?)?);
+            let runtime = self.runtime(builder)?;
+            let device = runtime.load_certified(plugin, &Certificate::read(certificate)?)?;
+            return self.check_options(&runtime).map(|()| device);
         }
-        let (runtime, loaded) = self.load(builder);
+        let (runtime, loaded) = self.load(builder)?;
         let plugins = loaded.into_iter().collect::<opdock::Result<Vec<_>>>()?.concat();
+        self.check_options(&runtime)?;
         let only = if let [plugin] = &plugins[..] { plugin.name() } else { "cpu" };
         Ok(runtime.device(self.device.as_deref().unwrap_or(only))?)
     }

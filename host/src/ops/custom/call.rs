@@ -238,6 +238,7 @@ fn run_restaged(
     if values.iter().flat_map(Value::tensors).any(|tensor| tensor.numel() == 0) {
         return Err(refusal("no kernel takes an empty tensor".into()));
     }
+    native::check_extents(claim, values).map_err(|unmet| refusal(unmet.to_string()))?;
     let copies =
         map_tensors(values, |tensor| tensor.converted(tensor.dtype(), MemoryFormat::Contiguous))?;
     let results = or_declined(native::run((device, claim), operator, true, &copies, metas))?;

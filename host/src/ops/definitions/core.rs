@@ -8,6 +8,7 @@ use opdock_base::promote::DTypes;
 use opdock_base::{ensure, invalid};
 use opdock_plugin::{DType, Reduction};
 
+use super::fitting::{self, GATHER, MATMUL, SCAN, SCATTER, SORT};
 pub(super) use super::matmul_add::{has_matmul_add, matmul_add, matmul_into};
 use crate::ops::batching::leading;
 use crate::ops::router::host::Reach;
@@ -132,7 +133,8 @@ pub(in crate::ops) fn dtypes_on(device: &Device) -> DTypes {
     });
     let programs = device.claims().programs().filter(|claim| claim.info.reductions);
     let covered = KERNELS.iter().map(|&(kernel, called)| {
-        device.claim(kernel).map_or(0, |claim| claim.enabled.dtypes().0 | !called.0)
+        let claim = device.claim(kernel).filter(|it| !fitting::has_calls_that_never_fit(&it.info));
+        claim.map_or(0, |claim| claim.enabled.dtypes().0 | !called.0)
     });
     DTypes(covered.fold(programs.map_or(0, |claim| claim.enabled.dtypes().0), |all, own| all & own))
 }
@@ -141,7 +143,7 @@ fn extents<const N: usize>(tensor: &Tensor, name: &str) -> Result<[i64; N]> {
     tensor.shape().try_into().map_err(|_| invalid!("{name} ({tensor:?}) must have rank {N}"))
 }
 
-fn reduction(code: i64) -> Result<Reduction> {
+pub(super) fn reduction(code: i64) -> Result<Reduction> {
     u32::try_from(code)
         .ok()
         .and_then(Reduction::from_code)
@@ -170,7 +172,7 @@ fn plan_matmul(args: Args<'_>) -> Result<Plan<'_>> {
     let metas = [OutputMeta::new(&shape, a.dtype())?];
     Ok(match inner {
         0 => Plan::new(metas, move || Tensor::zeros(a.device(), &shape, a.dtype())),
-        _ => Plan::core(metas, Reach::Whole),
+        _ => MATMUL.plan(args, metas, Reach::Whole),
     })
 }
 
@@ -180,7 +182,7 @@ fn plan_gather(args: Args<'_>) -> Result<Plan<'_>> {
     let metas = [OutputMeta::new(index.shape(), source.dtype())?];
     Ok(match source.numel() {
         0 => Plan::new(metas, || Tensor::zeros(source.device(), index.shape(), source.dtype())),
-        _ => Plan::core(metas, Reach::Indexed),
+        _ => GATHER.plan(args, metas, Reach::Indexed),
     })
 }
 
@@ -201,7 +203,7 @@ fn plan_scatter(args: Args<'_>) -> Result<Plan<'_>> {
         "target shares a storage with an input"
     );
     let is_empty = target.numel() == 0 || index.numel() == 0;
-    Ok(if is_empty { Plan::new([], || Ok(())) } else { Plan::core([], Reach::Indexed) })
+    Ok(if is_empty { Plan::new([], || Ok(())) } else { SCATTER.plan(args, [], Reach::Indexed) })
 }
 
 fn plan_scan(args: Args<'_>) -> Result<Plan<'_>> {
@@ -209,7 +211,7 @@ fn plan_scan(args: Args<'_>) -> Result<Plan<'_>> {
     reduction(code)?;
     WIDE.check(source.dtype(), "source")?;
     let meta = OutputMeta::new(&extents::<3>(source, "source")?, source.dtype())?;
-    Ok(Plan::core([meta], Reach::Whole))
+    Ok(SCAN.plan(args, [meta], Reach::Whole))
 }
 
 fn plan_sort(args: Args<'_>) -> Result<Plan<'_>> {
@@ -217,7 +219,7 @@ fn plan_sort(args: Args<'_>) -> Result<Plan<'_>> {
     WIDE.check(keys.dtype(), "keys")?;
     let shape = extents::<2>(keys, "keys")?;
     let metas = [OutputMeta::new(&shape, keys.dtype())?, OutputMeta::new(&shape, DType::I64)?];
-    Ok(Plan::core(metas, Reach::Whole))
+    Ok(SORT.plan(args, metas, Reach::Whole))
 }
 
 /// `[B, M, K]` and `[B, K, N]`.

@@ -5,6 +5,7 @@ use opdock_base::promote::DTypes;
 use opdock_base::{ensure, invalid};
 
 use super::core::{sample_factors, wide};
+use super::fitting::MATMUL_ADD;
 use crate::ops::batching::leading;
 use crate::ops::program::Builder;
 use crate::ops::sample::values;
@@ -89,10 +90,11 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
         );
     }
     out.check_writable("out")?;
-    Ok(Plan::new([], move || definition(a, b, addend, out)))
+    Ok(Plan::new([], move || definition(args)))
 }
 
-fn definition(a: &Tensor, b: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> Result<()> {
+fn definition(args: Args<'_>) -> Result<()> {
+    let (a, b, addend, out): (&Tensor, &Tensor, Option<&Tensor>, &Tensor) = args.unpack()?;
     if out.numel() == 0 {
         return Ok(());
     } else if a.numel() == 0 {
@@ -102,6 +104,8 @@ fn definition(a: &Tensor, b: &Tensor, addend: Option<&Tensor>, out: &Tensor) -> 
     let is_out = |it: &Tensor| out.overlap(it) == Overlap::Same && it.dtype() == out.dtype();
     if clashes(a) || clashes(b) || addend.is_some_and(|it| clashes(it) && !is_out(it)) {
         return out.copy_(&matmul_add(a, b, addend, out.dtype())?);
+    } else if let Some(fitting) = MATMUL_ADD.fitting(args) {
+        return fitting.run().map(drop);
     }
     // Otherwise the driver's own rounding of the product is the only one.
     let widens = a.dtype().is_float()

@@ -3,6 +3,7 @@
 pub(super) mod core;
 mod dense;
 mod detection;
+pub(crate) mod fitting;
 mod indexing;
 mod indices;
 mod matmul_add;

@@ -1,5 +1,7 @@
 //! Open devices, as operators and applications see them.
 
+mod constraints;
+mod event;
 mod plugin;
 mod settings;
 
@@ -9,11 +11,13 @@ use std::time::Duration;
 
 use opdock_base::promote::DTypes;
 use opdock_base::{Result, ensure};
-use opdock_driver::{Claim, Claims, Stream, idle, reference};
+use opdock_driver::{Ability, Claim, Claims, Stream, idle, reference};
 use opdock_exec::{Counters, Executor, Queue};
 use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo};
 use parking_lot::{Mutex, MutexGuard};
 
+pub(crate) use constraints::check_constraints;
+pub use event::Event;
 pub(crate) use plugin::Allowed;
 pub use plugin::Plugin;
 pub(crate) use settings::{RandomStream, Settings};
@@ -58,7 +62,8 @@ impl Device {
         plugin: &Plugin,
         opened: (opdock_driver::Device, Stream),
         settings: Arc<Settings>,
-    ) -> Self {
+    ) -> Result<Self> {
+        check_constraints(&opened.0, plugin.operators())?;
         plugin.admit(&opened.0);
         // A custom operator may be defined later, but a newer plugin may also know built-in ones
         // that this host does not.
@@ -68,7 +73,7 @@ impl Device {
             }
         }
         let executor = Arc::new(Executor::new(opened, settings.exec.clone()));
-        Self::assemble(plugin.clone(), executor, settings, Purpose::Application)
+        Ok(Self::assemble(plugin.clone(), executor, settings, Purpose::Application))
     }
 
     fn assemble(
@@ -166,7 +171,17 @@ impl Device {
         self.queue().counters()
     }
 
-    /// Frees its unused buffers, and those of its host route.
+    /// The bytes of its memory that no process holds, if the driver tells. The buffers in its pool
+    /// count as held.
+    pub fn free_memory(&self) -> Result<Option<usize>> {
+        if !self.claims().has(Ability::FreeMemory) {
+            return Ok(None);
+        }
+        let all = self.info().memory.unwrap_or(usize::MAX);
+        Ok(self.driver().free_memory()?.map(|bytes| bytes.min(all as u64) as usize))
+    }
+
+    /// Frees its unused buffers, the pinned ones and those of its host route too.
     pub fn empty_pool(&self) {
         self.queue().empty_pool();
     }

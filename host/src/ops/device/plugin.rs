@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 
 use opdock_base::promote::DTypes;
 use opdock_base::{Result, invalid};
-use opdock_driver::{Claims, PROGRAMS, ROW_PROGRAMS};
+use opdock_driver::{Ability, Claims, PROGRAMS, ROW_PROGRAMS};
 use opdock_plugin::{DeviceInfo, OutputInfo};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -43,9 +43,12 @@ impl Trust {
     fn apply(&self, index: usize, claims: &Claims) {
         let own = self.certified.iter().rfind(|certified| certified.0 == index);
         let Some((_, allowed)) = own.or(self.certified.last()) else { return };
-        for name in
-            claims.kernels().iter().map(|claim| &*claim.info.name).chain([PROGRAMS, ROW_PROGRAMS])
+        for name in Ability::ALL.map(Ability::name).iter().filter(|&&it| !allowed.contains_key(it))
         {
+            claims.disable(name, DTypes::ALL);
+        }
+        let kernels = claims.kernels().iter().map(|claim| &*claim.info.name);
+        for name in kernels.chain([PROGRAMS, ROW_PROGRAMS]) {
             claims.disable(name, DTypes(!allowed.get(name).map_or(0, |dtypes| dtypes.0)));
         }
     }

@@ -48,6 +48,12 @@ pub(crate) fn claim<'d>(
     claim.ok_or(Decline::NoKernel(operator.name(), dtype.unwrap_or(DType::F32)))
 }
 
+/// Declines a call outside the constraints of a kernel that is not pointwise.
+pub(crate) fn check_extents(claim: &Claim, values: &[Value]) -> std::result::Result<(), Decline> {
+    let tensors = |index: usize| values.get(index).into_iter().flat_map(Value::tensors);
+    claim.check_extents(|index| tensors(index).map(Tensor::shape))
+}
+
 /// Runs a driver's kernel on a valid call of `operator`, and gives a result for each of `metas`.
 ///
 /// Without `mutates` the kernel only reads its arguments, as when it serves a derived in-place form.
@@ -61,6 +67,7 @@ pub(crate) fn run(
     if values.iter().flat_map(Value::tensors).any(|tensor| tensor.device() != device) {
         return Err(Decline::Operands.into());
     }
+    check_extents(claim, values)?;
     let executor = device.flush();
     let (mut outputs, mut sized) = (Vec::new(), Vec::new());
     for meta in metas.iter().filter(|meta| !matches!(meta, OutputMeta::Argument(_))) {

@@ -4,6 +4,7 @@ mod batched;
 mod dense;
 mod indexing;
 mod nn;
+mod pinned;
 mod pointwise;
 mod random;
 mod transfer;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use opdock_exec::{Storage, View};
 use opdock_plugin::DType;
 
+pub use pinned::PinnedBuffer;
 pub use pointwise::Operand;
 
 use crate::ops::router::caller;

@@ -108,7 +108,7 @@ impl Tensor {
         self.device().flush().read(&caller(), self.as_view(), target)
     }
 
-    fn check_has_data(&self) -> Result<()> {
+    pub(super) fn check_has_data(&self) -> Result<()> {
         ensure!(
             !self.device().is_meta() || self.numel() == 0,
             "a tensor on meta has no data to read"
