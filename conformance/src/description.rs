@@ -4,7 +4,7 @@ use std::iter::once;
 
 use opdock::certificate::Subject;
 use opdock::internal::testing;
-use opdock::{DType, KernelInfo};
+use opdock::{Bound, DType, KernelInfo};
 use opdock_driver::{Ability, Device, ProgramClaim};
 use opdock_plugin::program::Opcode;
 use opdock_plugin::{Constraint, Type};
@@ -155,17 +155,19 @@ impl Description {
     /// The bounds that a call is held to.
     pub(crate) fn rules(&self, call: &Call) -> Rules {
         let declared = self.declared().find(|declared| declared.name == call.kernel());
-        let freedom = match call {
+        let bound = match call {
             Call::Kernel { op, .. } if !op.starts_with("core::") => {
-                match opdock::Operator::named(op).map(opdock::Operator::bound) {
-                    Ok(opdock::Bound::Exact | opdock::Bound::Propagated) => Freedom::Formula,
-                    _ => Freedom::Algorithm,
-                }
+                Some(opdock::Operator::named(op).map_or(Bound::Sums, opdock::Operator::bound))
             }
-            _ => Freedom::None,
+            _ => None,
         };
         Rules {
-            freedom,
+            freedom: match bound {
+                None => Freedom::None,
+                Some(Bound::Exact | Bound::Propagated) => Freedom::Formula,
+                Some(_) => Freedom::Algorithm,
+            },
+            rounds_factors: bound == Some(Bound::RoundedFactors),
             reduced_precision: declared.is_some_and(|declared| declared.reduced_precision),
             flushes_subnormals: self.flushes_subnormals,
             never_contracts: matches!(call, Call::Launch { .. })

@@ -26,7 +26,7 @@ mod _native {
         runtime::{
             counters, device_names, drivers, empty_pool, forked, leave, load, open, random_state,
             reset_peak, set_fusion, set_index_checks, set_random_state, set_seed, set_strict,
-            synchronize,
+            synchronize, take_random_state,
         },
         torch::bind,
     };

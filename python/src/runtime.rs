@@ -185,6 +185,11 @@ pub(crate) fn random_state() -> PyResult<(u64, u64)> {
 }
 
 #[pyfunction]
+pub(crate) fn take_random_state() -> PyResult<(u64, u64)> {
+    runtime().map(framework::take_random_state)
+}
+
+#[pyfunction]
 pub(crate) fn set_random_state(seed: u64, calls: u64) -> PyResult<()> {
     runtime().map(|runtime| framework::set_random_state(runtime, (seed, calls)))
 }

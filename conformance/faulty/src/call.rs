@@ -59,6 +59,12 @@ impl Argument {
     }
 }
 
+/// Which results a backward pass wants, if its last argument says so.
+pub(crate) fn output_mask(arguments: &[Argument]) -> Option<Vec<bool>> {
+    let Argument::List(flags) = arguments.last()? else { return None };
+    Some(flags.iter().map(|flag| flag.integer() != 0).collect())
+}
+
 impl Call {
     pub(crate) fn new(body: Body, call: &KernelCall<'_, Arc<Block>>) -> Result<Self> {
         let outputs = Argument::all(&call.outputs)?;

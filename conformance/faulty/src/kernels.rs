@@ -4,6 +4,7 @@ use opdock_plugin::DType::{self, *};
 use opdock_plugin::program::Opcode::*;
 use opdock_plugin::{Error, KernelInfo, Result};
 
+use crate::attention::{self, Slip};
 use crate::call::{Argument, Call};
 use crate::group::Group;
 use crate::rms_norm;
@@ -24,6 +25,8 @@ pub(crate) enum Body {
     Addmm(usize),
     /// With the CPU's kernel of that index, which takes only the last dimension.
     Softmax(usize),
+    /// One of attention's passes.
+    Attention(fn(&Call, Slip) -> Result<()>),
     Pointwise(Formula),
     /// In place, on each entry of its lists.
     Foreach(Formula),
@@ -64,6 +67,8 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
         (KernelInfo::new("rms_norm", &[BF16]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm", &[F16, F32]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm_backward", &[F32]), Body::Scalar(rms_norm::backward)),
+        (KernelInfo::new("_attention", FLOATS), Body::Attention(attention::forward)),
+        (KernelInfo::new("_attention_backward", FLOATS), Body::Attention(attention::backward)),
     ];
     for (index, info) in cpu.into_iter().enumerate() {
         if info.name == "core::matmul" {
@@ -131,6 +136,7 @@ impl Call {
                 turned.set(1, -1);
                 turned.run()
             }
+            Body::Attention(pass) => pass(self, Slip::None),
             Body::Addmm(matmul) => self.addmm(matmul),
             Body::Scalar(run) => {
                 run(self);

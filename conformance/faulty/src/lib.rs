@@ -10,6 +10,7 @@
 //! `opdock --plugin libopdock_faulty.so devices` lists them, and `prove-suite` runs them all.
 
 mod abilities;
+mod attention;
 mod call;
 mod contraction;
 mod cpu;

@@ -42,6 +42,8 @@ impl<'a> Machine<'a> {
     fn new(passes: &'a Passes, group: &'a Group<'a, Buffer>, mut rules: Rules) -> Self {
         let program = &passes.program;
         let rounding = |at: &&Instruction| at.ty.is_float() && rounds(at.opcode);
+        // A program that only moves values computes no factor.
+        rules.rounds_factors &= program.instructions().iter().any(|at| rounding(&at));
         if rules.freedom == Freedom::Formula
             && program.instructions().iter().filter(rounding).count() < 2
         {
@@ -92,6 +94,7 @@ impl<'a> Machine<'a> {
                 let computed = values[output.value as usize].iter().copied().cycle();
                 let finished = zip(batch.clone(), computed).filter_map(|(element, value)| {
                     let value = folds.as_mut().map_or(Some(value), |folds| folds.push(value))?;
+                    let value = self.rules.as_factor(value, output.dtype);
                     ((element + 1) % *run == 0).then(|| (places[element / *run], value))
                 });
                 buffer.store(output.dtype, finished, self.rules);

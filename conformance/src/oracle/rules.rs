@@ -9,7 +9,7 @@ use opdock_driver::reference::arithmetic::on_floats;
 use opdock_plugin::DType;
 use opdock_plugin::program::Opcode::{self, *};
 
-use super::{Format, Interval};
+use super::{Estimate, Format, Interval};
 
 /// What the looser bounds are, for the certificate.
 pub(crate) const REDUCED_PRECISION: &str = "Every operand and result of an arithmetic instruction, \
@@ -28,6 +28,8 @@ pub(crate) struct Rules {
     pub(crate) flushes_subnormals: bool,
     /// Every product of a program is rounded.
     pub(crate) never_contracts: bool,
+    /// A kernel may round what it computes for a product to f16 or bf16, at a scale of its own.
+    pub(crate) rounds_factors: bool,
 }
 
 /// How closely a kernel must follow the definition of its operator.
@@ -78,6 +80,22 @@ impl Rules {
             true => values.widened_to_zero(|end| end.abs() * self.slack(dtype)),
             false => values,
         }
+    }
+
+    /// What a product may take in place of a computed factor that the definition stores in `dtype`.
+    /// A kernel that scales the factor after rounding it, and not before, rounds at other places.
+    pub(super) fn as_factor(self, value: Estimate, dtype: DType) -> Estimate {
+        if !self.rounds_factors || !matches!(dtype, DType::F16 | DType::BF16) {
+            return value;
+        }
+        let (format, values) = (Format::of(dtype), value.allowed);
+        let allowed = match values.magnitude() {
+            0.0 => values,
+            // It overflows in one kernel, and not in another.
+            most if values.has_numbers() && most > format.greatest => Interval::ANY,
+            _ => values.widened_to_zero(|end| ULPS_PER_STEP * format.ulp(end)),
+        };
+        Estimate { allowed, ..value }
     }
 
     /// The results of an instruction in f32 or f64. One with a single operand gets it twice.

@@ -94,6 +94,12 @@ pub fn random_state(runtime: &Runtime) -> (u64, u64) {
     (seed, index)
 }
 
+/// Takes the [`random_state`] for a call of the caller's own, and moves on to the next.
+pub fn take_random_state(runtime: &Runtime) -> (u64, u64) {
+    let RandomStream { seed, index } = runtime.settings.next_stream();
+    (seed, index)
+}
+
 /// Goes back to a [`random_state`].
 pub fn set_random_state(runtime: &Runtime, (seed, index): (u64, u64)) {
     *runtime.settings.random.lock() = RandomStream { seed, index };

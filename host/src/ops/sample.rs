@@ -19,6 +19,8 @@ pub enum Bound {
     Propagated,
     /// Rounding errors scaled by the size of the terms and the length of the sums.
     Sums,
+    /// As [`Sums`](Self::Sums), and what it computes for a product may be rounded to f16 or bf16.
+    RoundedFactors,
 }
 
 /// Draws the leading arguments of one call. A draw may be invalid, for a dtype that the operator

@@ -1,5 +1,6 @@
 //! The operators that are defined as composites over the core.
 
+mod attention;
 mod calls;
 mod dense;
 mod detection;

@@ -10,16 +10,27 @@ from pathlib import Path
 import torch
 
 from .. import _native
-from . import _autocast, _backend, _custom, _distributed, _memory, _recurrent, _register, _strides
+from . import (
+    _attention,
+    _autocast,
+    _backend,
+    _custom,
+    _distributed,
+    _memory,
+    _recurrent,
+    _register,
+    _strides,
+)
 
 __all__ = ["device", "load"]
 
 _BUNDLED = Path(__file__).parents[1] / "plugins"
+_PARTS = (_backend, _attention, _register, _strides, _memory, _recurrent, _autocast, _distributed)
 
 with warnings.catch_warnings():
     # The collectives and pinning replace kernels that could not serve the device.
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-    for _part in (_backend, _register, _strides, _memory, _recurrent, _autocast, _distributed):
+    for _part in _PARTS:
         _part.install()
 _custom.define_new()
 

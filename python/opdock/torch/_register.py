@@ -40,13 +40,23 @@ def _element_type(of: Any) -> str:
     return "Scalar" if isinstance(of, torch.NumberType) else str(of)
 
 
-def _whole_unless_differentiated(
+def whole(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the table's operator, and records nothing for autograd."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*args, **kwargs)
+
+
+def parts_of(op: OpOverload) -> Function:
+    """PyTorch has derivatives only for the parts of `linear` and its kin."""
+    return _strides.corrected(op, composite_kernel(op, DispatchKey.CompositeImplicitAutograd))
+
+
+def whole_unless_differentiated(
     op: OpOverload, parts: Function, /, *args: Any, **kwargs: Any
 ) -> Any:
     if torch.is_grad_enabled() or forward_ad._current_level >= 0:
         return parts(*args, **kwargs)
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*args, **kwargs)
+    return whole(op, *args, **kwargs)
 
 
 def install() -> None:
@@ -58,8 +68,7 @@ def install() -> None:
             continue
         register(op, kernel_for(name, op, partial(_fallback.declined, op)))
         is_primitive = has_kernel(op, "CPU") or has_kernel(op, "CUDA")
-        if has_kernel(op, "CompositeImplicitAutograd") and not is_primitive:
-            # PyTorch has derivatives only for the parts of `linear` and its kin.
-            parts = composite_kernel(op, DispatchKey.CompositeImplicitAutograd)
-            parts = _strides.corrected(op, parts)
-            register(op, partial(_whole_unless_differentiated, op, parts), "AutogradPrivateUse1")
+        is_composite = has_kernel(op, "CompositeImplicitAutograd") and not is_primitive
+        if is_composite and not has_kernel(op, "AutogradPrivateUse1"):
+            kernel = partial(whole_unless_differentiated, op, parts_of(op))
+            register(op, kernel, "AutogradPrivateUse1")

@@ -50,7 +50,7 @@ def _like(name: str, result: Tensor, given: Keywords) -> Tensor:
     return result.permute(order).contiguous().movedim(list(range(len(order))), order)
 
 
-def _attention(result: Tensor, given: Keywords) -> Tensor:
+def like_attention(result: Tensor, given: Keywords) -> Tensor:
     backend = cpu_kernel(aten._fused_sdp_choice.default)(**given)
     return _like("query", result, given) if backend == SDPBackend.FLASH_ATTENTION.value else result
 
@@ -72,7 +72,7 @@ _RULES: dict[OpOverload, _Rule] = {
     aten.pixel_unshuffle.default: partial(_in_format_of, "self"),
     aten.reflection_pad2d_backward.default: partial(_in_format_of, "self"),
     aten.reflection_pad3d_backward.default: partial(_in_format_of, "self"),
-    aten.scaled_dot_product_attention.default: _attention,
+    aten.scaled_dot_product_attention.default: like_attention,
 }
 
 

@@ -1,5 +1,6 @@
 //! The table of defects. Each is a fault that a real driver could have, whatever the suite draws.
 
+mod attention;
 mod layout;
 mod numbers;
 mod optional;
@@ -120,6 +121,7 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
         products::DEFECTS,
         rows::DEFECTS,
         optional::DEFECTS,
+        attention::DEFECTS,
     ];
     (crate::TILED + 1..).zip(tables.into_iter().flatten())
 }

@@ -3,6 +3,7 @@
 //! Each relies on the ABI's promises: that a tensor lies within its buffer, that the operands'
 //! shapes fit each other, and that an output overlaps nothing.
 
+mod attention;
 mod convolution;
 mod gather;
 mod grid;
@@ -24,6 +25,7 @@ type Call<'a> = KernelCall<'a, Buffer>;
 type Tensor<'a> = opdock_plugin::Tensor<'a, Buffer>;
 
 const WIDE: &[DType] = &[DType::I32, DType::I64, DType::F32, DType::F64];
+const SUMMED_IN_F32: &[DType] = &[DType::F16, DType::BF16, DType::F32];
 
 pub(crate) fn all() -> Vec<Kernel<Cpu>> {
     let kernel = |info, run: fn(&Cpu, &Call<'_>) -> Result<()>| {
@@ -38,6 +40,11 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
         kernel(core("core::scatter", DType::ALL), scatter::run),
         kernel(core("core::scan", WIDE), scan::run),
         kernel(core("core::sort", WIDE), sort::run),
+        kernel(KernelInfo::new("_attention", SUMMED_IN_F32).strided(), attention::forward),
+        kernel(
+            KernelInfo::new("_attention_backward", SUMMED_IN_F32).strided(),
+            attention::backward,
+        ),
         kernel(KernelInfo::new("convolution", &[DType::F32]), convolution::run),
         kernel(KernelInfo::new("topk", WIDE), topk::run),
         kernel(KernelInfo::new("nonzero", DType::ALL), nonzero::run),

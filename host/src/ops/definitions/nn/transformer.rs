@@ -20,7 +20,7 @@ pub(super) fn define(table: &mut Table) {
             "_native_multi_head_attention(Tensor query, Tensor key, Tensor value, int embed_dim, int num_head, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, Tensor? mask=None, bool need_weights=True, bool average_attn_weights=True, int? mask_type=None) -> (Tensor, Tensor)",
             plan_attention,
             sample_attention,
-            Bound::Sums,
+            Bound::RoundedFactors,
         )
         .means("Projects query, key and value, attends in each head to the keys that mask does not hide, and projects the result.")
         .batched(&[defined]);
@@ -29,7 +29,7 @@ pub(super) fn define(table: &mut Table) {
             "_transformer_encoder_layer_fwd(Tensor src, int embed_dim, int num_heads, Tensor qkv_weight, Tensor qkv_bias, Tensor proj_weight, Tensor proj_bias, bool use_gelu, bool norm_first, float eps, Tensor norm_weight_1, Tensor norm_bias_1, Tensor norm_weight_2, Tensor norm_bias_2, Tensor ffn_weight_1, Tensor ffn_bias_1, Tensor ffn_weight_2, Tensor ffn_bias_2, Tensor? mask=None, int? mask_type=None) -> Tensor",
             plan_encoder,
             sample_encoder,
-            Bound::Sums,
+            Bound::RoundedFactors,
         )
         .means("Applies self-attention and then a feed-forward network, each with a residual connection and a layer norm.")
         .batched(&[defined]);
