@@ -10,7 +10,7 @@ use opdock_plugin::program::{InputKind, Program};
 use opdock_plugin::{Error, KernelInfo, Options, Properties, Result};
 use parking_lot::Mutex;
 
-use crate::call::Argument;
+use crate::call::{Argument, output_mask};
 use crate::group::Group;
 use crate::view::View;
 
@@ -180,6 +180,7 @@ impl Cpu {
         let views = arguments.iter().filter_map(Argument::view).chain(outputs);
         let tensors = views.map(tensor).collect::<Result<Vec<_>>>()?;
         let mut tensors = tensors.iter().map(OpdockValue::tensor);
+        let wanted = output_mask(arguments).unwrap_or_else(|| vec![true; outputs.len()]);
         let arguments: Vec<_> = (arguments.iter())
             .map(|argument| match argument {
                 Argument::Tensor(_) => tensors.next().expect("it was counted"),
@@ -189,7 +190,9 @@ impl Cpu {
                 Argument::List(_) | Argument::Absent => OpdockValue::absent(),
             })
             .collect();
-        let outputs: Vec<_> = tensors.collect();
+        let output = |wanted: bool| wanted.then(|| tensors.next()).flatten();
+        let outputs = wanted.into_iter().map(output);
+        let outputs: Vec<_> = outputs.map(|it| it.unwrap_or_else(OpdockValue::absent)).collect();
         let operands = OpdockKernelOperands {
             arguments: arguments.as_ptr(),
             argument_count: arguments.len(),

@@ -79,7 +79,7 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
             _ => Body::Cpu { index, strided: info.strided },
         };
         if info.name.starts_with("core::")
-            || ["convolution", "topk", "_softmax"].contains(&&*info.name)
+            || ["convolution", "convolution_backward", "topk", "_softmax"].contains(&&*info.name)
         {
             all.push((info, body));
         }

@@ -10,22 +10,24 @@ use opdock_plugin::{
 
 use super::fold::Fold;
 use super::memory::Buffer;
-use super::{Estimate, Freedom, Oracle, Rules, STATE};
+use super::{Estimate, Freedom, Oracle, Rules, STATE, convolution};
 
-type Call<'a> = KernelCall<'a, Buffer>;
+pub(super) type Call<'a> = KernelCall<'a, Buffer>;
 type Run = fn(&Call<'_>, Rules) -> Result<()>;
 
 pub(super) fn all() -> Vec<Kernel<Oracle>> {
-    let kernels: [(&str, Run); 6] = [
-        ("matmul", matmul),
-        ("matmul_add", matmul_add),
-        ("gather", gather),
-        ("scatter", scatter),
-        ("scan", scan),
-        ("sort", sort),
+    let kernels: [(&str, Run); 8] = [
+        ("core::matmul", matmul),
+        ("core::matmul_add", matmul_add),
+        ("core::gather", gather),
+        ("core::scatter", scatter),
+        ("core::scan", scan),
+        ("core::sort", sort),
+        ("convolution", convolution::forward),
+        ("convolution_backward", convolution::backward),
     ];
     let kernel = |(name, run): (&str, Run)| {
-        let info = KernelInfo::new(format!("core::{name}"), DType::ALL).strided();
+        let info = KernelInfo::new(name, DType::ALL).strided();
         Kernel::new(info, move |_, call| run(call, STATE.with_borrow(|state| state.rules)))
     };
     kernels.map(kernel).into()
@@ -37,10 +39,18 @@ fn load<const RANK: usize>(
     rules: Rules,
 ) -> Result<(Vec<Estimate>, [usize; RANK])> {
     let shape = <[i64; RANK]>::try_from(tensor.shape)?.map(|extent| extent as usize);
-    Ok((tensor.buffer.load(tensor.dtype, tensor.positions().map(|at| at as i64), rules), shape))
+    Ok((elements(tensor, rules), shape))
 }
 
-fn store(tensor: &Tensor<'_, Buffer>, values: Vec<Estimate>, rules: Rules) -> Result<()> {
+pub(super) fn elements(tensor: &Tensor<'_, Buffer>, rules: Rules) -> Vec<Estimate> {
+    tensor.buffer.load(tensor.dtype, tensor.positions().map(|at| at as i64), rules)
+}
+
+pub(super) fn store(
+    tensor: &Tensor<'_, Buffer>,
+    values: Vec<Estimate>,
+    rules: Rules,
+) -> Result<()> {
     tensor.buffer.store(tensor.dtype, zip(tensor.positions().map(|at| at as i64), values), rules);
     Ok(())
 }
@@ -53,6 +63,18 @@ fn matmul_add(call: &Call<'_>, rules: Rules) -> Result<()> {
     multiply(call, call.arguments.optional_tensor(2)?, &call.arguments.tensor(3)?, rules)
 }
 
+/// One term of a sum of products.
+pub(super) fn product(x: Estimate, y: Estimate, ty: Type, rules: Rules) -> Estimate {
+    let stepwise = Rules { freedom: Freedom::None, ..rules };
+    match ty.is_float() {
+        true => Estimate {
+            word: (f64::from_bits(x.word) * f64::from_bits(y.word)).to_bits(),
+            allowed: stepwise.apply(Opcode::Mul, ty.dtype(), [x.allowed, y.allowed], true),
+        },
+        false => Estimate::integer(x.word.wrapping_mul(y.word), x.is_exact() && y.is_exact()),
+    }
+}
+
 /// The product of the first two arguments. An addend is one more term of each sum.
 fn multiply(
     call: &Call<'_>,
@@ -63,17 +85,11 @@ fn multiply(
     let addend = addend.map(|addend| load::<3>(&addend, rules)).transpose()?;
     let (a, [_, rows, depth]) = load(&call.arguments.tensor(0)?, rules)?;
     let (b, [_, _, columns]) = load(&call.arguments.tensor(1)?, rules)?;
-    let (ty, stepwise) = (output.dtype.loads_as(), Rules { freedom: Freedom::None, ..rules });
-    let product = |x: Estimate, y: Estimate| match ty.is_float() {
-        true => Estimate {
-            word: (f64::from_bits(x.word) * f64::from_bits(y.word)).to_bits(),
-            allowed: stepwise.apply(Opcode::Mul, ty.dtype(), [x.allowed, y.allowed], true),
-        },
-        false => Estimate::integer(x.word.wrapping_mul(y.word), x.is_exact() && y.is_exact()),
-    };
+    let ty = output.dtype.loads_as();
     // A definition pads with zeros where a kernel may as well leave the term out.
     let term = |x: Estimate, y: Estimate| {
-        let (product, zero) = (product(x, y), x.allowed.has_zero() || y.allowed.has_zero());
+        let (product, zero) =
+            (product(x, y, ty, rules), x.allowed.has_zero() || y.allowed.has_zero());
         let optional =
             rules.freedom == Freedom::Algorithm && ty.is_float() && zero && product.allowed.nan;
         if optional { product.unconstrained() } else { product }

@@ -4,6 +4,7 @@
 //! and an interval that holds whatever the header allows in its place. Every operator is defined
 //! by the core, so running its definition here gives it a bound, element by element.
 
+mod convolution;
 mod estimate;
 mod fold;
 mod instruction;

@@ -14,3 +14,4 @@ mod sparse;
 #[allow(dead_code, reason = "these tests need only some of it")]
 #[path = "../host/support.rs"]
 mod support;
+mod windows;

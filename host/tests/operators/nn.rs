@@ -115,38 +115,6 @@ fn convolution_strides_dilates_groups_and_transposes() -> Result<()> {
     Ok(())
 }
 
-/// A convolution is linear in its input and in its weight, so `<y, g> = <x, dx> = <w, dw>`. With
-/// small integers every sum is exact.
-#[test]
-fn the_gradients_of_a_convolution_are_its_adjoints() -> Result<()> {
-    let d = &composite_cpu()?;
-    let draw = |shape: &[i64]| Tensor::randint(d, -2, 3, shape)?.to_dtype(DType::F64);
-    let dot = |a: &Tensor, b: &Tensor| Ok::<_, opdock::Error>(read(&a.mul(b)?.sum(&[], false)?));
-    // The input, the weight, the stride, padding and dilation, and the groups. The last two take
-    // several blocks.
-    let cases = [
-        (&[2, 4, 9][..], &[4, 2, 5][..], [3, 2, 2], 2),
-        (&[3, 4, 5, 6], &[4, 4, 1, 1], [2, 1, 1], 1),
-        (&[2, 4, 7, 6], &[4, 1, 3, 2], [2, 1, 1], 4),
-        (&[1, 2, 4, 5, 6], &[2, 2, 2, 3, 2], [1, 2, 2], 1),
-        (&[1, 4, 400, 350], &[4, 4, 3, 3], [1, 1, 2], 1),
-        (&[1, 2, 500_000], &[2, 1, 7], [1, 9, 1], 2),
-    ];
-    for ((input, weight, [stride, padding, dilation], groups), transposed) in
-        cases.into_iter().flat_map(|case| [(case, false), (case, true)])
-    {
-        let (x, w) = (&draw(input)?, &draw(weight)?);
-        let (s, p, l) = ([stride], [padding], [dilation]);
-        let y = &op!("convolution", x, w, NONE, s, p, l, transposed, [0], groups)?[0];
-        let g = &draw(y.shape())?;
-        let wanted = [true, true, false];
-        let grads =
-            op!("convolution_backward", g, x, w, NONE, s, p, l, transposed, [0], groups, wanted)?;
-        assert_eq!([dot(x, &grads[0])?, dot(w, &grads[1])?], [dot(y, g)?, dot(y, g)?], "{x:?}");
-    }
-    Ok(())
-}
-
 #[test]
 fn a_large_convolution_needs_little_scratch_and_joins_its_blocks() -> Result<()> {
     let d = &composite_cpu()?;

@@ -1,6 +1,7 @@
 //! The table of defects. Each is a fault that a real driver could have, whatever the suite draws.
 
 mod attention;
+mod convolution;
 mod layout;
 mod numbers;
 mod optional;
@@ -122,6 +123,7 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
         rows::DEFECTS,
         optional::DEFECTS,
         attention::DEFECTS,
+        convolution::DEFECTS,
     ];
     (crate::TILED + 1..).zip(tables.into_iter().flatten())
 }

@@ -8,13 +8,16 @@ mod convolution;
 mod gather;
 mod grid;
 mod key;
+mod lanes;
 mod matmul;
+mod max_pool;
 mod nonzero;
 mod radix;
 mod scan;
 mod scatter;
 mod sort;
 mod topk;
+mod window;
 
 use opdock_plugin::{DType, Kernel, KernelCall, KernelInfo, Result};
 
@@ -45,7 +48,9 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
             KernelInfo::new("_attention_backward", SUMMED_IN_F32).strided(),
             attention::backward,
         ),
-        kernel(KernelInfo::new("convolution", &[DType::F32]), convolution::run),
+        kernel(KernelInfo::new("convolution", &[DType::F32]), convolution::forward),
+        kernel(KernelInfo::new("convolution_backward", &[DType::F32]), convolution::backward),
+        kernel(KernelInfo::new("max_pool2d_with_indices", &[DType::F32]), max_pool::run),
         kernel(KernelInfo::new("topk", WIDE), topk::run),
         kernel(KernelInfo::new("nonzero", DType::ALL), nonzero::run),
     ]

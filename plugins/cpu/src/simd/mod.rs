@@ -135,6 +135,20 @@ impl Simd {
         with_level!(self, |level| level.compile(work))
     }
 
+    /// AVX2, if this level includes it.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(crate) fn avx2(self) -> Option<Avx2> {
+        // SAFETY: every processor with AVX-512 has AVX2.
+        (!matches!(self, Self::Baseline(_))).then(|| unsafe { Avx2::assume() })
+    }
+
+    /// No processor of this target has it.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub(crate) fn avx2(self) -> Option<Baseline> {
+        None
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]

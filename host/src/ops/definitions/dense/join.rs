@@ -148,7 +148,7 @@ fn stacked_layout(parts: &[&Tensor], along: usize) -> Result<Layout> {
 
 /// Copies each part to its slot of a new tensor, in one launch for each dtype among the parts.
 /// `_foreach_copy_` could not tell that slots which interleave are apart, and would go one by one.
-fn fill_slots(slots: &[(&Tensor, Tensor)]) -> Result<()> {
+pub(in crate::ops) fn fill_slots(slots: &[(&Tensor, Tensor)]) -> Result<()> {
     let mut copies = SmallVec::<[_; 1]>::new();
     for (part, slot) in slots {
         if copies.iter().all(|(dtype, _)| *dtype != part.dtype()) {

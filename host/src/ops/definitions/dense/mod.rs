@@ -12,6 +12,7 @@ mod rearrange;
 mod reduce;
 mod roll;
 
+pub(super) use self::join::fill_slots;
 use crate::ops::Table;
 
 pub(super) fn define(table: &mut Table) {

@@ -25,7 +25,7 @@ use opdock_plugin::DType;
 
 use crate::ops::definitions::core::gather;
 use crate::ops::{OutputMeta, Table};
-use crate::{MemoryFormat, Result, Tensor};
+use crate::{Device, MemoryFormat, Result, Tensor};
 
 pub(super) fn define(table: &mut Table) {
     softmax::define(table);
@@ -71,6 +71,14 @@ fn check_count(tensor: &Tensor, name: &str, shape: &[i64], dtype: DType) -> Resu
 /// A result in the dtype of `input`, with its channels last if that has them so.
 fn image_spec(input: &Tensor, shape: &[i64]) -> Result<OutputMeta> {
     OutputMeta::in_format(shape, input.dtype(), input.layout().suggested_format())
+}
+
+/// A planned result, for a definition that writes it in parts.
+fn allocate(device: &Device, meta: &OutputMeta) -> Result<Tensor> {
+    match meta {
+        OutputMeta::Tensor { layout, dtype } => Tensor::allocate(device, layout.clone(), *dtype),
+        _ => unreachable!("the result is a tensor of known size"),
+    }
 }
 
 /// Whether a layout is dense in `format`, and not contiguous as well. Unlike the suggested format,

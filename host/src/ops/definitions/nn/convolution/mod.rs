@@ -1,5 +1,8 @@
 //! Convolution in one to three dimensions, plain or transposed, and its backward pass.
 
+mod dense;
+mod depthwise;
+mod matrices;
 mod products;
 mod samples;
 
@@ -37,6 +40,10 @@ pub(super) fn define(table: &mut Table) {
             samples::backward,
             Bound::Sums,
         )
+        .means(
+            "Gives the gradients of a convolution's input, weight and bias, as far as \
+             output_mask asks for them.",
+        )
         .batched(&[grouped]);
 }
 
@@ -46,7 +53,6 @@ struct Checked {
     plain: Convolution,
     transposed: bool,
     output_shape: Dims,
-    format: MemoryFormat,
 }
 
 impl Checked {
@@ -89,7 +95,7 @@ impl Checked {
             MemoryFormat::Contiguous => weight.layout().suggested_format(),
             format => format,
         };
-        Ok(Self { plain: Convolution { window, groups }, transposed, output_shape, format })
+        Ok(Self { plain: Convolution { window, groups, format }, transposed, output_shape })
     }
 }
 
@@ -129,19 +135,15 @@ fn output_channels(input: &Tensor, weight: &Tensor, transposed: bool, groups: i6
 
 fn plan_forward(args: Args<'_>) -> Result<Plan<'_>> {
     let (input, weight, bias): (&Tensor, &Tensor, Option<&Tensor>) = args.unpack()?;
-    let Checked { plain, transposed, output_shape, format } =
-        Checked::new(input, weight, args.skip(3))?;
+    let Checked { plain, transposed, output_shape } = Checked::new(input, weight, args.skip(3))?;
     if let Some(bias) = bias {
         let channels = if transposed { output_shape[1] } else { weight.shape()[0] };
         check_operand(bias, "bias", &[channels], input.dtype())?;
     }
-    let meta = result_spec(&output_shape, weight, format)?;
-    Ok(Plan::new([meta], move || {
-        let bias = bias.map(|bias| bias.view(&plain.window.shape(&[-1], |_| 1))).transpose()?;
-        match transposed {
-            true => plain.adjoint(input, weight, bias.as_ref(), format),
-            false => plain.apply(input, weight, bias.as_ref(), format),
-        }
+    let meta = result_spec(&output_shape, weight, plain.format)?;
+    Ok(Plan::new([meta], move || match transposed {
+        true => plain.adjoint(input, weight, bias),
+        false => plain.apply(input, weight, bias),
     }))
 }
 
@@ -149,21 +151,20 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     let (grad, input, weight): (&Tensor, &Tensor, &Tensor) = args.unpack()?;
     let (output_mask,) = args.skip(10).unpack()?;
     let wanted = wanted(output_mask)?;
-    let Checked { plain, transposed, output_shape, format } =
-        Checked::new(input, weight, args.skip(4))?;
+    let Checked { plain, transposed, output_shape } = Checked::new(input, weight, args.skip(4))?;
     let dtype = input.dtype();
     DTypes::FLOATS.check(dtype, "input")?;
     check_operand(grad, "grad_output", &output_shape, dtype)?;
     let metas = [
-        result_spec(input.shape(), weight, format)?,
-        result_spec(weight.shape(), weight, format)?,
+        result_spec(input.shape(), weight, plain.format)?,
+        result_spec(weight.shape(), weight, plain.format)?,
         OutputMeta::new(&output_shape[1..2], dtype)?,
     ];
     Ok(Plan::new(masked(metas, wanted), move || {
         let of_input = || match transposed {
             _ if grad.numel() == 0 => Tensor::zeros(input.device(), input.shape(), dtype),
-            true => plain.apply(grad, weight, None, format),
-            false => plain.adjoint(grad, weight, None, format),
+            true => plain.apply(grad, weight, None),
+            false => plain.adjoint(grad, weight, None),
         };
         let of_weight = || match transposed {
             _ if grad.numel() == 0 => Tensor::zeros(input.device(), weight.shape(), dtype),

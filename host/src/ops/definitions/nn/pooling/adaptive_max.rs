@@ -72,7 +72,12 @@ fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     Ok(Plan::new([values?, indices?], move || {
         let taps: Dims = (0..rank as i64).map(|dim| -1 - 2 * dim).collect();
         let (index, padding) = index_plane(args.device, plane)?;
-        greatest(&binned(input, &outputs)?, &binned(&index, &outputs)?, &taps, padding)
+        let p = Builder::new(args.device);
+        let [maximum, chosen] =
+            greatest(&p, &binned(input, &outputs)?, &binned(&index, &outputs)?, padding);
+        let [values, indices] =
+            p.map_rows(&taps, [(maximum, input.dtype()), (chosen, DType::I64)])?;
+        Ok((values.squeeze(&taps)?, indices.squeeze(&taps)?))
     }))
 }
 

@@ -8,8 +8,8 @@ use opdock_plugin::{DType, Reduction};
 use super::{Drawn, average_spec, draw, sliding};
 use crate::ops::batching::leading;
 use crate::ops::definitions::nn::window::Window;
-use crate::ops::definitions::nn::{check_operand, wide};
-use crate::ops::program::{Builder, Expr};
+use crate::ops::definitions::nn::{allocate, check_operand, wide};
+use crate::ops::program::Builder;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, Plan, Sampler, Table};
 use crate::{Result, Tensor, Value};
@@ -76,42 +76,68 @@ impl<'a> Pool<'a> {
     }
 
     /// What each output's sum is divided by.
-    fn divisors<'p>(&self, p: &'p Builder) -> Result<Expr<'p>> {
-        let ty = self.input.dtype().loads_as();
-        if let Some(divisor) = self.divisor {
-            return Ok(p.number(divisor, ty));
-        }
+    fn divisors(&self) -> Result<Tensor> {
+        let (p, ty) = (Builder::new(self.input.device()), self.input.dtype().loads_as());
         let outputs = self.window.shape(&[], |axis| axis.output);
+        if let Some(divisor) = self.divisor {
+            return Tensor::full(self.input.device(), &outputs, divisor, ty.dtype());
+        }
         let taps = self.window.0.iter().zip(0..).map(|(axis, dim)| {
             let margin = if self.counts_padding { axis.padding } else { 0 };
             let start = p.coordinate(&outputs, dim) * axis.stride - axis.padding;
             (start + axis.kernel).min(axis.input + margin) - start.max(-margin)
         });
         let count = taps.fold(p.number(1, ty), |count, taps| count * taps);
-        Ok(p.load(&p.map(count, ty.dtype())?))
+        p.map(count, ty.dtype())
     }
 }
 
 fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let pool = Pool::new(args, rank)?;
-    Ok(Plan::new([average_spec(pool.input, &pool.output_shape, rank)?], move || {
-        let Pool { input, ref window, .. } = pool;
-        let p = Builder::new(input.device());
-        let taps = p.load(&window.unfold(input, 0)?);
-        let sums = p.reduce(Reduction::Sum, taps, &window.tap_dims(), false, wide(input))?;
-        p.map(p.load(&sums) / pool.divisors(&p)?, input.dtype())
+    let meta = average_spec(pool.input, &pool.output_shape, rank)?;
+    Ok(Plan::new([meta.clone()], move || {
+        let output = allocate(args.device, &meta)?;
+        sum_windows(&pool.window, pool.input, Some(&pool.divisors()?), &output).map(|()| output)
     }))
+}
+
+/// Writes the sum of each window of `input` to `output`, over its divisor if there are any.
+fn sum_windows(
+    window: &Window,
+    input: &Tensor,
+    divisors: Option<&Tensor>,
+    output: &Tensor,
+) -> Result<()> {
+    window.pieces(input).iter().try_for_each(|piece| {
+        let p = Builder::new(input.device());
+        let mut value = p.load(&piece.window.unfold(input, 0)?).over_row(Reduction::Sum);
+        if let Some(divisors) = divisors {
+            value = value / p.load(&piece.of_outputs(divisors)?);
+        }
+        p.store_rows(&window.tap_dims(), &[(value, &piece.of_outputs(output)?)])
+    })
 }
 
 fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     let ((grad,), pool) = (args.unpack()?, Pool::new(args.skip(1), rank)?);
     let input = pool.input;
     check_operand(grad, "grad_output", &pool.output_shape, input.dtype())?;
-    Ok(Plan::new([average_spec(input, input.shape(), rank)?], move || {
-        let p = Builder::new(input.device());
-        let shares = p.map(p.load(grad) / pool.divisors(&p)?, wide(input))?;
-        let sums = Tensor::zeros(input.device(), input.shape(), wide(input))?;
-        pool.window.fold(&sums, &[&pool.window.for_every_tap(&shares)?]).map(|()| sums)
+    let meta = average_spec(input, input.shape(), rank)?;
+    Ok(Plan::new([meta.clone()], move || {
+        let (p, window) = (Builder::new(args.device), &pool.window);
+        let shares = p.map(p.load(grad) / p.load(&pool.divisors()?), wide(input))?;
+        let Some(phases) = window.phases() else {
+            let sums = Tensor::zeros(args.device, input.shape(), wide(input))?;
+            return window.fold(&sums, &[&window.for_every_tap(&shares)?]).map(|()| sums);
+        };
+        let sums = allocate(args.device, &meta)?;
+        if window.skips_phases() {
+            sums.zero_()?;
+        }
+        for phase in phases {
+            sum_windows(&phase.window, &shares, None, &phase.of_inputs(&sums)?)?;
+        }
+        Ok(sums)
     }))
 }
 

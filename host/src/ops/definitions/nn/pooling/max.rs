@@ -1,6 +1,6 @@
 //! Max pooling. An index counts the inputs of one channel in row-major order.
 
-use opdock_base::layout::Dims;
+use opdock_base::layout::{Dims, Layout};
 use opdock_base::promote::DTypes;
 use opdock_plugin::{DType, Reduction};
 
@@ -9,8 +9,8 @@ use crate::ops::batching::leading;
 use crate::ops::definitions::core::scatter;
 use crate::ops::definitions::indices::check_range;
 use crate::ops::definitions::nn::window::Window;
-use crate::ops::definitions::nn::{check_operand, is_packed_as, squeezed_spec, wide};
-use crate::ops::program::{Builder, identity};
+use crate::ops::definitions::nn::{allocate, check_operand, is_packed_as, squeezed_spec, wide};
+use crate::ops::program::{Builder, Expr, identity};
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, OutputMeta, Plan, Sampler, Table};
 use crate::{Device, MemoryFormat, Result, Tensor, Value};
@@ -85,10 +85,20 @@ fn plan_forward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
     DTypes::NUMBERS.check(input.dtype(), "self")?;
     let [values, indices] =
         [input.dtype(), DType::I64].map(|it| pooled_spec(input, &shape, it, rank));
-    Ok(Plan::new([values?, indices?], move || {
-        let windows = window.unfold(input, identity(Reduction::Max, input.dtype()))?;
+    let metas = [values?, indices?];
+    Ok(Plan::new(metas.clone(), move || {
+        let (values, indices) =
+            (allocate(args.device, &metas[0])?, allocate(args.device, &metas[1])?);
         let (index, padding) = index_plane(args.device, &window.shape(&[], |axis| axis.input))?;
-        greatest(&windows, &window.unfold(&index, padding)?, &window.tap_dims(), padding)
+        for piece in window.pieces(input) {
+            let (p, window) = (Builder::new(args.device), &piece.window);
+            let windows = window.unfold(input, identity(Reduction::Max, input.dtype()))?;
+            let [maximum, chosen] =
+                greatest(&p, &windows, &window.unfold(&index, padding)?, padding);
+            let (values, indices) = (piece.of_outputs(&values)?, piece.of_outputs(&indices)?);
+            p.store_rows(&window.tap_dims(), &[(maximum, &values), (chosen, &indices)])?;
+        }
+        Ok((values, indices))
     }))
 }
 
@@ -99,22 +109,19 @@ pub(super) fn index_plane(device: &Device, plane: &[i64]) -> Result<(Tensor, i64
     Ok((p.map(p.index(plane), dtype)?, padding))
 }
 
-/// The maxima of `windows` along `taps`, and their indices, from the same windows of the plane.
-pub(super) fn greatest(
+/// The maximum of each row of `windows`, and its index, from the same windows of the plane.
+pub(super) fn greatest<'p>(
+    p: &'p Builder,
     windows: &Tensor,
     plane: &Tensor,
-    taps: &[i64],
     padding: i64,
-) -> Result<(Tensor, Tensor)> {
-    let p = Builder::new(windows.device());
+) -> [Expr<'p>; 2] {
     let (x, index) = (p.load(windows), p.load(plane));
-    let maxima = p.reduce(Reduction::Max, x, taps, true, windows.dtype())?;
+    let maximum = x.over_row(Reduction::Max);
     // The least key belongs to the last NaN, or else to the first of the greatest.
-    let key = x.is_nan().select(!index, x.eq(p.load(&maxima)).select(index, padding));
-    let keys = p.reduce(Reduction::Min, key, taps, false, plane.dtype())?;
-    let key = p.load(&keys);
-    let chosen = key.eq(padding).select(NOWHERE, key.max(!key));
-    Ok((maxima.view(keys.shape())?, p.map(chosen, DType::I64)?))
+    let key = x.is_nan().select(!index, x.eq(maximum).select(index, padding));
+    let key = key.over_row(Reduction::Min);
+    [maximum, key.eq(padding).select(NOWHERE, key.max(!key))]
 }
 
 fn plan_backward(args: Args<'_>, rank: usize) -> Result<Plan<'_>> {
@@ -137,13 +144,24 @@ pub(super) fn plan_scatter(
     rank: usize,
 ) -> Result<Plan<'_>> {
     check_operand(indices, "indices", grad.shape(), DType::I64)?;
-    let (planes, plane) = input.shape().split_at(input.rank() - rank);
-    let (planes, plane) = (planes.iter().product(), plane.iter().product());
+    let plane = input.shape()[input.rank() - rank..].iter().product();
     let plan = Plan::new([meta], move || {
-        let sums = Tensor::zeros(input.device(), &[planes, plane, 1], wide(input))?;
-        let rows = |tensor: &Tensor| tensor.reshape(&[planes, -1, 1]);
-        scatter(&sums, &rows(indices)?, &rows(grad)?, Some(Reduction::Sum))?;
-        sums.view(input.shape())
+        let is_batch = input.rank() == rank + 2;
+        let format =
+            if is_batch { input.layout().suggested_format() } else { MemoryFormat::Contiguous };
+        let sums = Tensor::allocate(
+            input.device(),
+            Layout::in_format(input.shape(), format)?,
+            wide(input),
+        )?;
+        sums.zero_()?;
+        // As `[outer, positions, inner]`, with the channels where they lie.
+        let lines = |tensor: &Tensor| match format {
+            MemoryFormat::Contiguous => tensor.reshape(&[input.numel() / plane, -1, 1]),
+            _ => tensor.reshape(&[input.shape()[0], input.shape()[1], -1])?.transpose(1, 2),
+        };
+        scatter(&lines(&sums)?, &lines(indices)?, &lines(grad)?, Some(Reduction::Sum))?;
+        Ok(sums)
     });
     Ok(plan.checking(move || check_range(indices, "indices", 0..plane, Some(NOWHERE))))
 }
