@@ -5,6 +5,7 @@
 
 use super::code::Total;
 use super::machine::Machine;
+use super::panel::Strip;
 use super::routine::{Routine, Slot, apply};
 use super::tiling::Window;
 
@@ -50,18 +51,53 @@ impl<'a> Cascade<'a> {
         }
     }
 
+    /// Takes in the terms of a strip. Those of a panel come in order.
+    ///
+    /// # Safety
+    /// The totals' sources have its lanes.
+    #[inline]
+    pub(super) unsafe fn take_strip(
+        &mut self,
+        machine: &Machine<'_>,
+        window: &Window<'_>,
+        Strip { row, column, lanes }: Strip,
+    ) {
+        let (rows, columns) = (window.rows, window.columns);
+        // SAFETY: the caller's promise. Where a panel's columns are kept, a strip is a whole row.
+        unsafe {
+            if !window.is_reduced(columns) {
+                self.combine(machine, lanes);
+            } else if window.is_reduced(rows) {
+                self.fold(machine, [1, lanes]);
+            } else {
+                self.fold_into(machine, row, [1, lanes], self.lanes[0] == 0 && column == 0);
+                if (row + 1, column + lanes) == (rows.length, columns.length) {
+                    self.count(machine, rows.length);
+                }
+            }
+        }
+    }
+
     /// Takes in rows of terms, each for one lane of the totals.
     ///
     /// # Safety
     /// The totals' sources have that many rows and columns, and the rows are as many as before.
     #[inline]
     pub(super) unsafe fn fold(&mut self, machine: &Machine<'_>, shape: [usize; 2]) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fold_into(machine, 0, shape, self.lanes[0] == 0) };
+        self.count(machine, shape[0]);
+    }
+
+    /// # Safety
+    /// The totals' sources have that shape, and their accumulators its rows from `lane` on.
+    #[inline]
+    unsafe fn fold_into(&self, machine: &Machine<'_>, lane: usize, shape: [usize; 2], fresh: bool) {
         for Total { reducer, sources, slot } in self.totals {
             let (total, sources) = (machine.slots[*slot], sources.map(|slot| machine.slots[slot]));
-            // SAFETY: the caller's promise; an accumulator holds a tile.
-            unsafe { (reducer.fold)(total.start, &sources, shape, self.lanes[0] == 0) };
+            // SAFETY: the caller's promise.
+            unsafe { (reducer.fold)(total.skip(lane).start, &sources, shape, fresh) };
         }
-        self.count(machine, shape[0]);
     }
 
     /// # Safety

@@ -67,6 +67,10 @@ pub(super) struct Pass {
     pub(super) totals: Vec<Total>,
     /// Only the last pass has any, since an output may be an input.
     pub(super) outputs: Vec<Port>,
+    /// The slots that move along a panel, but for those of the outputs.
+    pub(super) tracked: Vec<usize>,
+    /// The slots of the inputs that no earlier pass reads.
+    pub(super) fresh: Vec<usize>,
 }
 
 #[derive(Default)]
@@ -101,11 +105,24 @@ pub(crate) struct Code {
     pub(super) capacity: usize,
     /// The lanes to run at a time where every operand is dense.
     pub(super) stretch: usize,
+    /// The bytes that are read for each element, and those written.
+    pub(super) input_bytes: usize,
+    pub(super) output_bytes: usize,
     /// What one element costs, roughly.
     pub(super) picoseconds: usize,
 }
 
 impl Code {
+    /// The inputs that are read for each element, once for each pass that does.
+    pub(super) fn inputs(&self) -> impl DoubleEndedIterator<Item = &Port> + Clone {
+        self.passes.iter().flat_map(|pass| &pass.inputs)
+    }
+
+    /// The outputs that are written for each element.
+    pub(super) fn outputs(&self) -> impl Iterator<Item = &Port> + Clone {
+        self.passes.iter().flat_map(|pass| &pass.outputs)
+    }
+
     /// The bytes that the row cache holds for each element.
     pub(super) fn cached_bytes(&self) -> usize {
         self.cached.iter().map(|&slot| self.homes[slot].size).sum()

@@ -1,4 +1,4 @@
-//! Routines that stand for several f32 instructions, and so save their loads and stores.
+//! Routines that stand for several instructions, and so save their loads and stores.
 //!
 //! Each rounds wherever its instructions would. Which routine matches depends on the rest of the
 //! program, and a value must not.
@@ -8,6 +8,7 @@ use opdock_plugin::{Reduction, Type};
 
 use super::routine::{Costed, cheap, dear, routine};
 use crate::math::{erf_exponent, erf_from_exponent, exp, exp_of_negative};
+use crate::number::Number;
 use crate::simd::Level;
 
 /// A tree of instructions. Its leaves, from left to right, are its routine's sources.
@@ -26,24 +27,40 @@ macro_rules! pattern {
 pub(super) type Stage = (Costed, usize);
 
 macro_rules! combinations {
-    ($($pattern:tt $(=> $cost:ident |$($argument:ident),+| $body:expr)+,)*) => {
+    ($type:ty: $($pattern:tt $(=> $cost:ident |$($argument:ident),+| $body:expr)+,)*) => {
         vec![$((
             pattern!($pattern),
-            vec![$(($cost(routine!(L, |$($argument: f32),+| $body)), [$(stringify!($argument)),+].len())),+],
+            vec![$(($cost(routine!(L, |$($argument: $type),+| $body)), [$(stringify!($argument)),+].len())),+],
         )),*]
     };
 }
 
 pub(super) type Combination = (Pattern, Vec<Stage>);
 
-/// The larger patterns come first.
-pub(super) fn all<L: Level>() -> Vec<Combination> {
-    combinations! {
+/// Those of u32: half a round of Philox, and the same where one of its words is constant.
+pub(super) fn of_words<L: Level>() -> Vec<Combination> {
+    combinations! { u32:
+        (Xor (Xor (MulHigh _ _) (Mul _ _)) _)
+            => cheap |a, b, c, d, e| mul_high(a, b) ^ c.wrapping_mul(d) ^ e,
+        (Xor (Xor (MulHigh _ _) _) _) => cheap |a, b, c, d| mul_high(a, b) ^ c ^ d,
+    }
+}
+
+#[inline(always)]
+fn mul_high(a: u32, b: u32) -> u32 {
+    ((u64::from(a) * u64::from(b)) >> 32) as u32
+}
+
+/// Those of f32. The larger patterns come first.
+pub(super) fn of_floats<L: Level>() -> Vec<Combination> {
+    combinations! { f32:
         (Mul (Add (Mul (Erf (Mul _ _)) _) _) _)
             => dear |a, b| erf_exponent::<L>(a * b)
             => dear |a, b, c, d| (erf_from_exponent::<L>(a) * b + c) * d,
         (Exp (Sub _ _)) => dear |a, b| exp::<L>(a - b),
         (Erf _) => dear |a| erf_exponent::<L>(a) => dear |a| erf_from_exponent::<L>(a),
+        (Add (Mul (Mul (Sub _ _) _) _) _) => cheap |a, b, c, d, e| (a - b) * c * d + e,
+        (Mul (Sub (Sub _ _) (Mul _ _)) _) => cheap |a, b, c, d, e| (a - b - c * d) * e,
         (Add (Mul _ _) (Mul (Mul _ _) _)) => cheap |a, b, c, d, e| a * b + c * d * e,
         (Add (Mul (Sqrt _) _) _) => dear |a, b, c| a.sqrt() * b + c,
         (Add (Div (Sqrt _) _) _) => dear |a, b, c| a.sqrt() / b + c,
@@ -58,6 +75,8 @@ pub(super) fn all<L: Level>() -> Vec<Combination> {
         (Sub _ (Mul _ _)) => cheap |a, b, c| a - b * c,
         (Mul (Mul _ _) _) => cheap |a, b, c| a * b * c,
         (Mul (Sub _ _) _) => cheap |a, b, c| (a - b) * c,
+        (Mul (Add _ _) _) => cheap |a, b, c| (a + b) * c,
+        (Min (Max _ _) _) => cheap |a, b, c| a.greater(b).lesser(c),
     }
 }
 
@@ -70,7 +89,7 @@ pub(super) fn shifted_exp<L: Level>(program: &Program, root: u32) -> Option<(Cos
     (is_greatest && shift.ty == Type::F32).then_some((costed, leaves))
 }
 
-/// The stages for the f32 instruction `root` together with some of its operands, and the values
+/// The stages for the instruction `root` together with some of its operands, and the values
 /// that they read. They take in only instructions that are `absorbable`.
 pub(super) fn find<'a>(
     combinations: &'a [Combination],
@@ -100,7 +119,7 @@ fn leaves(
         found.collect::<Option<Vec<_>>>().map(|found| found.concat())
     };
     in_order(instruction.operands()).or_else(|| match (opcode, instruction.operands()) {
-        (Opcode::Add | Opcode::Mul, &[a, b]) => in_order(&[b, a]),
+        (Opcode::Add | Opcode::Mul | Opcode::Xor, &[a, b]) => in_order(&[b, a]),
         _ => None,
     })
 }

@@ -100,6 +100,10 @@ impl Emitter<'_> {
             }
             let Origin::Computed(costed, sources) = &node.origin else {
                 let port = self.input(index);
+                if self.code.inputs().all(|earlier| earlier.index != index) {
+                    self.code.passes[pass].fresh.push(port.slot);
+                    self.code.input_bytes += node.size;
+                }
                 self.code.passes[pass].inputs.push(port);
                 continue;
             };
@@ -121,6 +125,14 @@ impl Emitter<'_> {
                 self.code.picoseconds += CHEAP;
             }
         }
+        let used = (0..graph.nodes.len()).filter(|&node| last_uses[node].is_some());
+        let tracked = used.filter_map(|node| {
+            let is_input = matches!(graph.nodes[node].origin, Origin::Input(_));
+            let lies_outside = is_input || liveness.cached_by[node].is_some();
+            let is_tracked = lies_outside && graph.nodes[node].rate == Rate::Element;
+            is_tracked.then_some(self.slots[node]).or(self.spread[node])
+        });
+        self.code.passes[pass].tracked = tracked.collect();
     }
 
     fn outputs(&mut self) {
@@ -131,6 +143,7 @@ impl Emitter<'_> {
                 self.code.row_outputs.push(port);
                 continue;
             }
+            self.code.output_bytes += transfer.size;
             let Pass { inputs, outputs, .. } = &mut self.code.passes[last];
             let later = |input: &&Port| self.liveness.last_uses[last][input.index] > Some(node);
             port.read_later = inputs.iter().filter(later).map(|input| input.slot).collect();

@@ -63,7 +63,7 @@ pub(super) struct Graph {
 pub(super) fn lower<L: Level>(_: L, program: &Program) -> Result<Graph> {
     let (mut graph, mut values) = (Graph::of_inputs::<L>(program), Vec::new());
     let (uses, dependences) = (uses(program), program.dependences());
-    let combinations = combined::all::<L>();
+    let (of_floats, of_words) = (combined::of_floats::<L>(), combined::of_words::<L>());
     // An instruction may take in an operand that nothing else uses, and that changes as often.
     let absorbable =
         |value: u32, rate| uses[value as usize] == 1 && dependences[value as usize].rate == rate;
@@ -79,7 +79,11 @@ pub(super) fn lower<L: Level>(_: L, program: &Program) -> Result<Graph> {
         Ok::<_, Error>(graph.push(Origin::Reduced(reducer, factors), instruction.ty.size()))
     };
     for (index, instruction) in (0..).zip(program.instructions()) {
-        let combinations = if instruction.ty == Type::F32 { &combinations[..] } else { &[] };
+        let combinations = match instruction.ty {
+            Type::F32 => &of_floats[..],
+            Type::U32 => &of_words,
+            _ => &[],
+        };
         let rate = dependences[index as usize].rate;
         let node = if let Some(reduction) = instruction.reduction() {
             Some(reduced(&mut graph, &values, instruction.operands()[0], reduction)?)
@@ -166,7 +170,7 @@ impl Graph {
         let mut result = None;
         for &(costed, arity) in stages {
             let sources = result.into_iter().chain(&mut leaves).take(arity).collect();
-            result = Some(self.push(Origin::Computed(costed, sources), size_of::<f32>()));
+            result = Some(self.push(Origin::Computed(costed, sources), size_of::<u32>()));
         }
         result
     }

@@ -4,7 +4,11 @@ use std::cell::RefCell;
 
 use super::code::{Code, Port, Room};
 use super::lower::{Parameter, lane_bits};
+use super::panel::Track;
 use super::routine::{BLOCK, Slot, Step};
+use super::tiling::{Placement, Window};
+use super::traffic::Traffic;
+use super::transfer::Rectangle;
 use super::{Group, Operand};
 use crate::buffer::LINE;
 use crate::number::with_word;
@@ -24,6 +28,7 @@ struct Workspace {
     prologue_is_current: bool,
     slots: Vec<Slot>,
     loaded: Vec<Loaded>,
+    tracks: Vec<Track>,
     memory: Vec<Line>,
     row_cache: Vec<Line>,
 }
@@ -35,6 +40,7 @@ thread_local! {
             prologue_is_current: false,
             slots: Vec::new(),
             loaded: Vec::new(),
+            tracks: Vec::new(),
             memory: Vec::new(),
             row_cache: Vec::new(),
         })
@@ -50,6 +56,9 @@ pub(super) struct Machine<'a> {
     pub(super) slots: &'a mut [Slot],
     /// One for each slot, in the group being walked.
     pub(super) loaded: &'a mut Vec<Loaded>,
+    /// One for each slot, in the panel being walked.
+    pub(super) tracks: &'a mut [Track],
+    pub(super) traffic: Traffic,
     /// As many bytes as the code asks for.
     memory: *mut u8,
     /// Each of the code's cached values in turn, with `band_lanes` lanes.
@@ -62,18 +71,28 @@ impl Machine<'_> {
     #[inline]
     pub(super) fn with(code: &Code, work: impl FnOnce(&mut Machine<'_>)) {
         WORKSPACE.with_borrow_mut(|workspace| {
-            let Workspace { code_id, prologue_is_current, slots, loaded, memory, row_cache } =
-                workspace;
+            let Workspace {
+                code_id,
+                prologue_is_current,
+                slots,
+                loaded,
+                tracks,
+                memory,
+                row_cache,
+            } = workspace;
             let is_laid_out = std::mem::replace(code_id, code.id) == code.id;
             if !is_laid_out {
                 memory.resize(memory.len().max(code.bytes / LINE), Line([0; LINE]));
                 slots.resize(code.homes.len(), Slot::dense(std::ptr::null_mut(), 0));
+                tracks.resize(code.homes.len(), Track::fixed(std::ptr::null_mut()));
             }
             let memory = memory.as_mut_ptr().cast();
             let mut machine = Machine {
                 code,
                 slots,
                 loaded,
+                tracks,
+                traffic: Traffic::default(),
                 memory,
                 row_cache,
                 band_lanes: 0,
@@ -154,21 +173,39 @@ impl Machine<'_> {
         self.row_cache.resize(self.row_cache.len().max(lines), Line([0; LINE]));
     }
 
-    /// Points the slots of the cached values at a lane of the band.
+    /// Points the slots of the cached values at a tile of the band, which is in that window.
     #[inline]
-    pub(super) fn seek_cache(&mut self, lane: usize) {
+    pub(super) fn seek_cache(&mut self, tile: usize, window: &Window<'_>) {
         let mut value = self.row_cache.as_mut_ptr();
         for &slot in &self.code.cached {
             let size = self.code.homes[slot].size;
-            self.slots[slot] = Slot::dense(value.cast(), size).skip(lane);
+            self.slots[slot] = Slot::dense(value.cast(), size).skip(tile * window.tile_lanes());
+            self.tracks[slot] = Track::new(self.slots[slot].start, Placement::dense(window), size);
             value = value.wrapping_add((self.band_lanes * size).div_ceil(LINE));
         }
     }
 
-    /// Whether an output may be computed straight into memory, with the inputs where they are.
+    /// Points an output's slot at its `dense` elements, if it has such and may be computed straight
+    /// into them with the inputs where they are, and else at its home. It tells which it did.
+    #[inline(always)]
+    pub(super) fn aim(&mut self, output: &Port, dense: Option<*mut u8>) -> bool {
+        let spares = |&start: &_| output.read_later.iter().all(|&at| self.slots[at].start != start);
+        let target = dense.filter(|_| !self.traffic.bypasses_cache).filter(spares);
+        self.slots[output.slot].start = target.unwrap_or_else(|| self.home(output.slot).start);
+        target.is_some()
+    }
+
+    /// Moves an output's lanes to their elements, unless they were computed there.
+    ///
+    /// # Safety
+    /// The target lies in the output, and its slot has as many lanes.
     #[inline]
-    pub(super) fn may_write_in_place(&self, output: &Port, start: *mut u8) -> bool {
-        output.read_later.iter().all(|&input| self.slots[input].start != start)
+    pub(super) unsafe fn store(&self, output: &Port, target: Rectangle) {
+        let lanes = self.slots[output.slot].start;
+        if lanes != target.start {
+            // SAFETY: the caller's promise; the lanes are at home.
+            unsafe { output.transfer.store(&target, lanes, self.traffic.bypasses_cache) };
+        }
     }
 
     /// # Safety

@@ -13,6 +13,7 @@ mod instructions;
 mod liveness;
 mod lower;
 mod machine;
+mod panel;
 mod pointwise;
 mod reducer;
 mod routine;
@@ -21,6 +22,7 @@ mod sides;
 mod stream;
 mod tile;
 mod tiling;
+mod traffic;
 mod transfer;
 
 use std::ops::Range;
@@ -31,6 +33,7 @@ use opdock_plugin::{Error, Result};
 use self::code::Code;
 use self::machine::Machine;
 pub(crate) use self::rows::MAX_ROW;
+use self::traffic::Traffic;
 use crate::buffer::Buffer;
 use crate::pool::{Pool, Work, share};
 use crate::simd::{Simd, with_level};
@@ -55,12 +58,20 @@ impl Prepared {
     }
 }
 
+/// What the tasks of a launch have in common.
+#[derive(Clone, Copy)]
+struct Launch {
+    /// How many threads share it.
+    threads: usize,
+    /// Its operands are too large to be in a cache.
+    is_large: bool,
+}
+
 /// The elements `part` of a group that has `whole`.
 struct Portion {
     part: Range<usize>,
     whole: usize,
-    /// How many threads share the launch.
-    threads: usize,
+    launch: Launch,
 }
 
 impl Portion {
@@ -78,18 +89,27 @@ impl Portion {
 pub(crate) fn launch(pool: &Pool, code: &Code, groups: Groups<'_>) {
     let elements = groups.iter().map(|group| group.numel()).sum();
     let tasks = pool.tasks(Work::picoseconds(elements, code.picoseconds));
-    let threads = if tasks == 1 { 1 } else { pool.threads() };
-    let overflows = |_: &_| !groups.iter().all(|group| rows::fits_cache(code, &group, threads));
+    let launch = Launch {
+        threads: if tasks == 1 { 1 } else { pool.threads() },
+        is_large: traffic::is_large(code, elements),
+    };
+    let overflows = |_: &_| !groups.iter().all(|group| rows::fits_cache(code, &group, launch));
     let code = code.uncached.as_deref().filter(overflows).unwrap_or(code);
     if tasks == 1 {
-        run(code, groups, ((0, 0), elements), threads);
+        run(code, groups, ((0, 0), elements), launch);
     } else {
-        launch_in_parallel(pool, code, groups, elements, tasks);
+        launch_in_parallel(pool, code, groups, (elements, tasks), launch);
     }
 }
 
 #[inline(never)]
-fn launch_in_parallel(pool: &Pool, code: &Code, groups: Groups<'_>, elements: usize, tasks: usize) {
+fn launch_in_parallel(
+    pool: &Pool,
+    code: &Code,
+    groups: Groups<'_>,
+    (elements, tasks): (usize, usize),
+    launch: Launch,
+) {
     let (mut group, mut passed) = (0, 0);
     let locate = |task| {
         let range = share(elements, tasks, task);
@@ -99,10 +119,10 @@ fn launch_in_parallel(pool: &Pool, code: &Code, groups: Groups<'_>, elements: us
         ((group, range.start - passed), range.len())
     };
     let plans: Vec<_> = (0..tasks).map(locate).collect();
-    let partials = pool.map(tasks, |task| run(code, groups, plans[task], pool.threads()));
+    let partials = pool.map(tasks, |task| run(code, groups, plans[task], launch));
     let partials: Vec<_> = partials.into_iter().flatten().collect();
     if !partials.is_empty() {
-        Machine::with(code, |machine| rows::join(machine, groups, pool.threads(), &partials));
+        Machine::with(code, |machine| rows::join(machine, groups, launch, &partials));
     }
 }
 
@@ -112,20 +132,22 @@ fn run(
     code: &Code,
     groups: Groups<'_>,
     ((mut index, mut first), mut elements): ((usize, usize), usize),
-    threads: usize,
+    launch: Launch,
 ) -> Vec<rows::Partial> {
     let mut partials = Vec::new();
     Machine::with(code, |machine| {
         while elements > 0 {
             let group = groups.get(index);
             let whole = group.numel();
-            let portion = Portion { part: first..whole.min(first + elements), whole, threads };
+            let portion = Portion { part: first..whole.min(first + elements), whole, launch };
             machine.run_prologue(&group);
+            machine.traffic = Traffic::new(code, &group, launch);
             if code.has_rows {
                 rows::run(machine, (index, &group), &portion, &mut partials);
             } else {
                 pointwise::run(machine, &group, &portion);
             }
+            machine.traffic.finish();
             (index, first, elements) = (index + 1, 0, elements - portion.part.len());
         }
     });

@@ -30,8 +30,7 @@ fn run_flat(machine: &mut Machine<'_>, group: &Group<'_>, elements: Range<usize>
     }
     for port in &pass.outputs {
         let (output, size) = (group.output(port.index), port.transfer.size);
-        machine.slots[port.slot] = dense(group, output, elements.start, size)?;
-        machine.may_write_in_place(port, machine.slots[port.slot].start).then_some(())?;
+        machine.aim(port, Some(dense(group, output, elements.start, size)?.start)).then_some(())?;
     }
     let mut left = elements.len();
     if left >= LONG_STREAMS && pass.body.len() == 1 && pass.inputs.len() == 1 {
@@ -57,17 +56,21 @@ fn run_flat(machine: &mut Machine<'_>, group: &Group<'_>, elements: Range<usize>
 #[inline(never)]
 fn run_tiled(machine: &mut Machine<'_>, group: &Group<'_>, portion: &Portion) {
     let (code, pass) = (machine.code, &machine.code.passes[0]);
-    let mut window = Window::new(code, group, portion.threads);
+    let mut window = Window::new(code, group, portion.launch);
     let tiles = portion.of(window.bands());
     machine.begin_group(0);
     window.seek(tiles.start);
     // The processor does not foresee a tile that lies in many places.
-    let prefetches = window.lanes() > code.area && portion.whole > CACHED;
+    let prefetches = !window.is_panel() && window.lanes() > code.area && portion.whole > CACHED;
     for _ in tiles {
         if prefetches {
             machine.prefetch(pass, group, &window);
         }
-        machine.run_tile(pass, group, &window, |_| {});
+        if window.is_panel() {
+            machine.run_panel(pass, group, &window, |_, _| {});
+        } else {
+            machine.run_tile(pass, group, &window, |_| {});
+        }
         window.advance();
     }
 }

@@ -11,7 +11,7 @@ use super::code::{Code, Pass};
 use super::machine::Machine;
 use super::stream::{STREAMS, TURN, dense};
 use super::tiling::{CACHED, Window};
-use super::{Group, Groups, Portion};
+use super::{Group, Groups, Launch, Portion};
 
 /// The longest row of a row program. A band of several passes is the work of one thread, so a few
 /// longer rows would leave the others idle.
@@ -31,8 +31,8 @@ pub(super) struct Partial {
 }
 
 /// Whether the row cache holds what a band of this group would put there.
-pub(super) fn fits_cache(code: &Code, group: &Group<'_>, threads: usize) -> bool {
-    Window::new(code, group, threads).band_lanes().saturating_mul(code.cached_bytes()) <= ROW_CACHE
+pub(super) fn fits_cache(code: &Code, group: &Group<'_>, launch: Launch) -> bool {
+    Window::new(code, group, launch).band_lanes().saturating_mul(code.cached_bytes()) <= ROW_CACHE
 }
 
 #[inline(never)]
@@ -43,9 +43,9 @@ pub(super) fn run(
     partials: &mut Vec<Partial>,
 ) {
     let code = machine.code;
-    let mut window = Window::new(code, group, portion.threads);
+    let mut window = Window::new(code, group, portion.launch);
     let (bands, length) = (window.bands(), window.band_tiles());
-    let tiles = if code.passes.len() == 1 && bands < BANDS_PER_THREAD * portion.threads {
+    let tiles = if code.passes.len() == 1 && bands < BANDS_PER_THREAD * portion.launch.threads {
         portion.of(bands * length)
     } else {
         let bands = portion.of(bands);
@@ -86,7 +86,8 @@ fn walk<'a>(
     let mut cascade = Cascade::new(&pass.totals);
     let streamed = stream(machine, (pass, group), window, tiles.clone(), &mut cascade).unwrap_or(0);
     // The processor does not foresee a walk down the columns of a wide matrix.
-    let descends = tiles.len() > 16 && !window.is_reduced(window.columns) && group.numel() > CACHED;
+    let is_across = !window.is_panel() && !window.is_reduced(window.columns);
+    let descends = is_across && tiles.len() > 16 && group.numel() > CACHED;
     let mut ahead = descends.then(|| window.clone());
     ahead.iter_mut().for_each(|ahead| ahead.seek(tiles.start + PREFETCH_TILES));
     for tile in streamed..tiles.len() {
@@ -94,9 +95,17 @@ fn walk<'a>(
             machine.prefetch(pass, group, ahead);
             ahead.advance();
         }
-        machine.seek_cache(tile * window.tile_lanes());
-        // SAFETY: `run_tile` gives the sources of the totals the window's lanes.
-        machine.run_tile(pass, group, window, |machine| unsafe { cascade.take(machine, window) });
+        machine.seek_cache(tile, window);
+        if window.is_panel() {
+            // SAFETY: `run_panel` gives the sources of the totals the strip's lanes.
+            machine.run_panel(pass, group, window, |machine, strip| unsafe {
+                cascade.take_strip(machine, window, strip);
+            });
+        } else {
+            // SAFETY: `run_tile` gives the sources of the totals the window's lanes.
+            machine
+                .run_tile(pass, group, window, |machine| unsafe { cascade.take(machine, window) });
+        }
         window.advance_in_band();
     }
     cascade
@@ -133,13 +142,13 @@ fn stream(
 pub(super) fn join(
     machine: &mut Machine<'_>,
     groups: Groups<'_>,
-    threads: usize,
+    launch: Launch,
     partials: &[Partial],
 ) {
     let (code, pass) = (machine.code, &machine.code.passes[0]);
     for band in partials.chunk_by(|a, b| (a.group, a.first_tile) == (b.group, b.first_tile)) {
         let group = groups.get(band[0].group);
-        let mut window = Window::new(code, &group, threads);
+        let mut window = Window::new(code, &group, launch);
         window.seek(band[0].first_tile);
         machine.run_prologue(&group);
         machine.begin_group(0);

@@ -3,7 +3,7 @@
 use super::Group;
 use super::code::{Pass, Port, Spread};
 use super::machine::{Machine, address};
-use super::routine::Slot;
+use super::panel::Track;
 use super::tiling::{Placement, Window};
 use super::transfer::Rectangle;
 
@@ -20,26 +20,23 @@ impl Machine<'_> {
         for port in &pass.inputs {
             self.load(port, group, window.place(&group.input(port.index)));
         }
-        let targets = pass.outputs.iter().filter_map(|port| {
+        let target = |port: &Port| {
             let output = group.output(port.index);
             let placement = window.place(&output);
-            Some((port, placement, address(&output, placement.first, port.transfer.size)?))
-        });
+            Some((address(&output, placement.first, port.transfer.size)?, placement))
+        };
         let mut any_at_home = false;
-        for (port, placement, start) in targets.clone() {
-            let in_place = placement.is_dense() && self.may_write_in_place(port, start);
-            let home = self.home(port.slot);
-            self.slots[port.slot] = if in_place { Slot { start, ..home } } else { home };
-            any_at_home |= !in_place;
+        for port in &pass.outputs {
+            let dense = target(port).filter(|(_, placement)| placement.is_dense());
+            any_at_home |= !self.aim(port, dense.map(|(start, _)| start));
         }
         // SAFETY: each port's slot has the window's lanes, and no output spoils an input.
         unsafe { self.run(&pass.body, window.lanes()) };
         reduce(self);
-        for (port, placement, start) in targets.take_while(|_| any_at_home) {
-            let lanes = self.slots[port.slot].start;
-            if lanes != start {
-                // SAFETY: the window lies in the output, and the lanes are at home.
-                unsafe { port.transfer.store(&Rectangle::new(start, placement), lanes) };
+        for port in pass.outputs.iter().take_while(|_| any_at_home) {
+            if let Some((start, placement)) = target(port) {
+                // SAFETY: the window lies in the output, and has been computed.
+                unsafe { self.store(port, Rectangle::new(start, placement)) };
             }
         }
     }
@@ -60,13 +57,21 @@ impl Machine<'_> {
         unsafe { self.run(&pass.preamble, window.band_rows()) };
         for &Spread { from, to, transfer } in &pass.spreads {
             let source = self.slots[from];
-            self.slots[to] = match window.spreading() {
-                // SAFETY: the source has a lane for each row, and a home holds a tile.
-                Some(placement) if source.pitch != 0 => unsafe {
-                    transfer.gather(self.home(to), source.start, placement)
-                },
-                _ => source,
-            };
+            let spreading = window.spreading().filter(|_| source.pitch != 0);
+            // SAFETY: the source has a lane for each row, and a home holds a tile.
+            unsafe {
+                match spreading {
+                    None => {
+                        (self.slots[to], self.tracks[to]) = (source, Track::fixed(source.start))
+                    }
+                    Some(placement) if window.is_panel() => {
+                        self.follow(to, transfer, source.start, placement);
+                    }
+                    Some(placement) => {
+                        self.slots[to] = transfer.gather(self.home(to), source.start, placement);
+                    }
+                }
+            }
         }
     }
 
@@ -81,14 +86,15 @@ impl Machine<'_> {
             if let Some(start) = address(&output, placement.first, port.transfer.size) {
                 let lanes = self.slots[port.slot].start;
                 // SAFETY: the band's rows lie in the output, and the lanes are at home.
-                unsafe { port.transfer.store(&Rectangle::new(start, placement), lanes) };
+                unsafe { port.transfer.store(&Rectangle::new(start, placement), lanes, false) };
             }
         }
     }
 
     /// Asks for the elements that a pass will read and write in a window.
     pub(super) fn prefetch(&self, pass: &Pass, group: &Group<'_>, window: &Window<'_>) {
-        let outputs = pass.outputs.iter().map(|port| (port, group.output(port.index)));
+        let outputs = pass.outputs.iter().filter(|_| !self.traffic.bypasses_cache);
+        let outputs = outputs.map(|port| (port, group.output(port.index)));
         let inputs = pass.inputs.iter().map(|port| (port, group.input(port.index)));
         for (port, operand) in outputs.chain(inputs) {
             port.transfer.prefetch(&operand, window.place(&operand));

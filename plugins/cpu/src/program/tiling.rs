@@ -7,7 +7,7 @@ use opdock_plugin::abi::OPDOCK_MAX_RANK;
 use super::code::Code;
 use super::routine::BLOCK;
 use super::sides::{self, Sides};
-use super::{Group, Operand};
+use super::{Group, Launch, Operand};
 
 /// The elements in a tile of a program with many live values, which should all fit in the
 /// first-level cache.
@@ -33,14 +33,16 @@ pub(super) struct Side {
 /// A tile at some place in a group, which walks them all in row-major order.
 ///
 /// The reduced dimensions come last, so the tiles of a band follow each other. If a tile's rows are
-/// kept and its columns reduced, the columns span their whole dimension. So in every tile of a
-/// band, a lane belongs to the same row of the program.
+/// kept and its columns reduced, the columns span their whole dimension, unless it is a panel. So in
+/// every tile of a band, a lane belongs to the same row of the program.
 #[derive(Clone)]
 pub(super) struct Window<'a> {
     shape: &'a [i64],
     kept_rank: usize,
     /// The sides of a tile that no edge cuts short.
     full: [Side; 2],
+    /// The most lanes of a strip, if the tiles are [panels](super::panel), and else 0.
+    strip_lanes: usize,
     corner: [usize; MOST_DIMENSIONS],
     pub(super) rows: Side,
     pub(super) columns: Side,
@@ -57,6 +59,13 @@ pub(super) struct Placement {
 }
 
 impl Placement {
+    /// That of a tile's own lanes.
+    #[inline]
+    pub(super) fn dense(window: &Window<'_>) -> Self {
+        let (rows, columns) = (window.rows.length, window.columns.length);
+        Self { first: 0, rows, columns, row_stride: columns as i64, column_stride: 1 }
+    }
+
     /// Whether the elements lie side by side, in the order of the lanes.
     #[inline]
     pub(super) fn is_dense(self) -> bool {
@@ -66,10 +75,10 @@ impl Placement {
 }
 
 impl<'a> Window<'a> {
-    /// The first tile of a group, which that many threads share.
-    pub(super) fn new(code: &Code, group: &Group<'a>, threads: usize) -> Self {
+    /// The first tile of a group.
+    pub(super) fn new(code: &Code, group: &Group<'a>, launch: Launch) -> Self {
         let shape = group.shape();
-        let Sides { row, column, width, area } = sides::choose(code, group, threads);
+        let Sides { row, column, width, area, strip } = sides::choose(code, group, launch);
         let columns = Side { dimension: column, length: even_part(shape[column] as usize, width) };
         let flat = Side { dimension: usize::MAX, length: 1 };
         let rows = row.map_or(flat, |dimension| Side {
@@ -77,7 +86,18 @@ impl<'a> Window<'a> {
             length: (area / columns.length).min(shape[dimension] as usize),
         });
         let kept_rank = shape.len() - group.reduced_rank();
-        Self { shape, kept_rank, full: [rows, columns], corner: [0; _], rows, columns }
+        let strip_lanes = strip.map_or(0, |width| even_part(columns.length, width));
+        Self { shape, kept_rank, full: [rows, columns], strip_lanes, corner: [0; _], rows, columns }
+    }
+
+    #[inline]
+    pub(super) fn is_panel(&self) -> bool {
+        self.strip_lanes > 0
+    }
+
+    #[inline]
+    pub(super) fn strip_lanes(&self) -> usize {
+        self.strip_lanes
     }
 
     #[inline]

@@ -30,6 +30,12 @@ impl Rectangle {
         }
     }
 
+    /// That many elements side by side.
+    #[inline]
+    pub(super) fn row(start: *mut u8, columns: usize) -> Self {
+        Self { start, rows: 1, columns, row_stride: 0, column_stride: 1 }
+    }
+
     #[inline(always)]
     fn at<T>(&self, row: usize, column: usize) -> *mut T {
         self.start.cast::<T>().wrapping_add(row * self.row_stride + column * self.column_stride)
@@ -41,12 +47,16 @@ impl Rectangle {
 pub(super) struct Transfer {
     pub(super) size: usize,
     gather: unsafe fn(*mut u8, &Rectangle),
-    scatter: unsafe fn(&Rectangle, *const u8),
+    scatter: unsafe fn(&Rectangle, *const u8, bool),
 }
 
 impl Transfer {
     pub(super) fn new<L: Level>(size: usize) -> Self {
-        with_word!(size, |Word| Self { size, gather: gather::<L, Word>, scatter: scatter::<Word> })
+        with_word!(size, |Word| Self {
+            size,
+            gather: gather::<L, Word>,
+            scatter: scatter::<L, Word>
+        })
     }
 
     /// The lanes of an input so placed: in the tensor itself if they are dense, else at home.
@@ -101,12 +111,15 @@ impl Transfer {
         }
     }
 
+    /// With `streams`, long rows bypass the cache.
+    ///
     /// # Safety
     /// The rectangle may be written, and `lanes` are as many as its elements and apart from them.
+    /// With `streams`, as for [`Level::stream`].
     #[inline]
-    pub(super) unsafe fn store(self, target: &Rectangle, lanes: *const u8) {
+    pub(super) unsafe fn store(self, target: &Rectangle, lanes: *const u8, streams: bool) {
         // SAFETY: the caller's promise.
-        unsafe { (self.scatter)(target, lanes) }
+        unsafe { (self.scatter)(target, lanes, streams) }
     }
 }
 
@@ -161,6 +174,16 @@ unsafe fn gather<L: Level, T: Copy>(lanes: *mut u8, source: &Rectangle) {
                     let first = |row| if row < whole_rows { whole_columns } else { 0 };
                     gather_one_by_one(lanes, &source, first);
                 }
+                // Down the columns, since rows a large stride apart would evict each other.
+                _ if source.row_stride == 1 && rows >= SQUARE => {
+                    for column in 0..columns {
+                        for row in 0..rows {
+                            lanes
+                                .add(row * columns + column)
+                                .write_volatile(*source.at(row, column));
+                        }
+                    }
+                }
                 // Strided windows, as in pooling: a constant stride turns into shuffles.
                 2 if columns >= BLOCK => {
                     gather_one_by_one(lanes, &Rectangle { column_stride: 2, ..source }, |_| 0);
@@ -191,17 +214,29 @@ unsafe fn gather_one_by_one<T: Copy>(
 
 /// # Safety
 /// As for [`Transfer::store`].
-unsafe fn scatter<T: Copy>(target: &Rectangle, lanes: *const u8) {
-    let target = *target;
-    for row in 0..target.rows {
-        // SAFETY: the caller's promise.
-        unsafe {
-            let lanes = lanes.cast::<T>().add(row * target.columns);
-            if target.column_stride == 1 {
-                copy_row(target.at(row, 0), lanes, target.columns);
-            } else {
-                (0..target.columns).for_each(|column| *target.at(row, column) = *lanes.add(column));
-            }
-        }
+unsafe fn scatter<L: Level, T: Copy>(target: &Rectangle, lanes: *const u8, streams: bool) {
+    let mut target = *target;
+    if target.column_stride == 1 && target.row_stride == target.columns {
+        target = Rectangle::row(target.start, target.rows * target.columns);
+    }
+    let Rectangle { rows, columns, .. } = target;
+    // SAFETY: the caller's promise, and the machine has the level that the transfer was made for.
+    unsafe {
+        let level = L::assume();
+        level.compile(
+            #[inline(always)]
+            || {
+                for row in 0..rows {
+                    let (to, from) = (target.at::<T>(row, 0), lanes.cast::<T>().add(row * columns));
+                    if target.column_stride != 1 {
+                        (0..columns).for_each(|column| *target.at(row, column) = *from.add(column));
+                    } else if streams && columns * size_of::<T>() >= 2 * LINE {
+                        level.stream(to.cast(), from.cast(), columns * size_of::<T>());
+                    } else {
+                        copy_row(to, from, columns);
+                    }
+                }
+            },
+        );
     }
 }

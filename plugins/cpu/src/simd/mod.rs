@@ -44,6 +44,17 @@ pub(crate) trait Level: Copy + Send + Sync + 'static {
         target.convert_from_f32_slice(source);
     }
 
+    /// Copies bytes, if it can without reading the target's old contents or caching the new.
+    ///
+    /// # Safety
+    /// As for `ptr::copy_nonoverlapping`. This thread calls [`finish_streaming`] before the target is
+    /// next touched.
+    #[inline(always)]
+    unsafe fn stream(self, target: *mut u8, source: *const u8, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { target.copy_from_nonoverlapping(source, bytes) }
+    }
+
     /// Writes the rows of one square as the columns of another.
     ///
     /// # Safety
@@ -57,6 +68,13 @@ pub(crate) trait Level: Copy + Send + Sync + 'static {
             }
         }
     }
+}
+
+/// Orders all that this thread wrote by [`Level::stream`] before its later stores.
+#[inline(always)]
+pub(crate) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    x86::fence_stores();
 }
 
 /// Asks for a cache line that will be wanted soon. Any address will do.

@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use half::f16;
 
 use super::{Baseline, Level};
+use crate::buffer::{LINE, copy_row};
 
 // pulp's own `V3` and `V4` leave out the conversions of f16.
 pulp::simd_type! {
@@ -69,6 +70,12 @@ macro_rules! levels {
             }
 
             #[inline(always)]
+            unsafe fn stream(self, target: *mut u8, source: *const u8, bytes: usize) {
+                // SAFETY: the caller's promise, and either level includes AVX.
+                unsafe { stream(target, source, bytes) }
+            }
+
+            #[inline(always)]
             unsafe fn transpose(self, target: (*mut u32, usize), source: (*const u32, usize)) {
                 // SAFETY: the caller's promise, and either level includes AVX.
                 unsafe { transpose((target.0.cast(), target.1), (source.0.cast(), source.1)) }
@@ -83,6 +90,31 @@ levels!(Avx2, Avx512);
 pub(super) fn prefetch<const HINT: i32>(address: *const i8) {
     // SAFETY: a prefetch never faults, and every x86-64 has it.
     unsafe { _mm_prefetch::<HINT>(address) }
+}
+
+#[inline(always)]
+pub(super) fn fence_stores() {
+    // SAFETY: every x86-64 has it.
+    unsafe { _mm_sfence() }
+}
+
+/// Only whole lines are streamed, since the memory is slow to take part of one.
+///
+/// # Safety
+/// As for [`Level::stream`], on a machine with AVX.
+#[inline(always)]
+unsafe fn stream(target: *mut u8, source: *const u8, bytes: usize) {
+    let first = target.align_offset(LINE).min(bytes);
+    let end = bytes - (bytes - first) % LINE;
+    // SAFETY: the caller's promise. The three parts lie within `bytes`, and the lines are aligned.
+    unsafe {
+        for at in (first..end).step_by(size_of::<__m256i>()) {
+            _mm256_stream_si256(target.add(at).cast(), _mm256_loadu_si256(source.add(at).cast()));
+        }
+        for part in [0..first, end..bytes].into_iter().filter(|part| !part.is_empty()) {
+            copy_row(target.add(part.start), source.add(part.start), part.len());
+        }
+    }
 }
 
 /// # Safety
