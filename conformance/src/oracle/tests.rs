@@ -47,8 +47,10 @@ fn a_sum_is_exact_only_if_it_is_so_in_every_order() {
 #[test]
 fn every_kernel_has_cases_that_the_cpu_passes() {
     let cpu = Runtime::new().device("cpu").unwrap();
-    let mut driver =
-        Description::of(&Device::open(testing::driver(cpu.plugin()), 0).unwrap().driver).unwrap();
+    let mut driver = Description::of(
+        &Device::open(testing::driver(cpu.plugin()), 0, Default::default()).unwrap().driver,
+    )
+    .unwrap();
     let mut names: Vec<&str> = Operator::all().filter_map(Operator::kernel_name).collect();
     // Any content is right for these.
     names.retain(|name| !name.contains("empty"));
@@ -69,7 +71,7 @@ fn every_kernel_has_cases_that_the_cpu_passes() {
         let trials: Vec<_> =
             trials.filter(|trial| is_decisive(&trial.case, &trial.expectation)).take(3).collect();
         faults.extend(trials.is_empty().then(|| format!("{name} has no case")));
-        for Trial { case, expectation } in trials {
+        for Trial { case, expectation, .. } in trials {
             let [Call::Kernel { op, args, outputs }] = &case.calls[..] else { panic!("one call") };
             let uploaded = Tensors::new(&case, &cpu).unwrap();
             let operator = Operator::named(op).unwrap();

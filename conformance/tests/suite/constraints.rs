@@ -14,7 +14,7 @@ unsafe extern "C" fn list_kernels(device: OpdockDevice, call: *mut OpdockCall) -
     // SAFETY: the device is the inner driver's, and the call is live. The inner driver must list its
     // kernels before it runs one, and does so to a copy of the call that nobody hears.
     unsafe {
-        let services = *(*call).services;
+        let services = (*call).services.read();
         let unheard = OpdockServices { declare: ignore, ..services };
         let mut copy = OpdockCall { services: &unheard, ..call.read() };
         for name in ["neg", "abs"] {
