@@ -7,9 +7,9 @@ use opdock_plugin::{Error, KernelInfo, Result};
 use crate::attention::{self, Slip};
 use crate::call::{Argument, Call};
 use crate::group::Group;
-use crate::rms_norm;
 use crate::view::View;
 use crate::writer::Writer;
+use crate::{rms_norm, rotary};
 
 type Formula = fn(&Writer, &[u32]) -> u32;
 
@@ -67,6 +67,7 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
         (KernelInfo::new("rms_norm", &[BF16]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm", &[F16, F32]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm_backward", &[F32]), Body::Scalar(rms_norm::backward)),
+        (KernelInfo::new("rotary_embedding", &[BF16, F32]), Body::Scalar(rotary::run)),
         (KernelInfo::new("_attention", FLOATS), Body::Attention(attention::forward)),
         (KernelInfo::new("_attention_backward", FLOATS), Body::Attention(attention::backward)),
     ];

@@ -21,6 +21,7 @@ mod kernels;
 mod legal;
 mod queue;
 mod rms_norm;
+mod rotary;
 mod rows;
 mod tiled;
 mod view;

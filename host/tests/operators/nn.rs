@@ -296,3 +296,25 @@ fn attention_drops_the_weights_that_dropout_would() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_rotary_embedding_turns_halves_or_neighbours_and_keeps_the_rest() -> Result<()> {
+    for d in &devices() {
+        let x = shaped(d, &[2, 5], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0, 10.0]);
+        // A quarter turn, and the angle of a 3-4-5 triangle.
+        let (cos, sin) = (floats(d, &[0.0, 0.8]), floats(d, &[1.0, 0.6]));
+        let halves = [-3.0, -0.8, 1.0, 4.4, 5.0, -8.0, 0.2, 6.0, 11.4, 10.0];
+        assert_near(&x.rotary_embedding(&cos, &sin, false)?, &halves);
+        let neighbours = [-2.0, 1.0, 0.0, 5.0, 5.0, -7.0, 6.0, 1.0, 12.0, 10.0];
+        assert_near(&x.rotary_embedding(&cos, &sin, true)?, &neighbours);
+        let turned = x.to_dtype(DType::BF16)?.rotary_embedding(&cos, &sin, false)?;
+        assert_eq!((turned.dtype(), read(&turned)[3]), (DType::BF16, 4.40625));
+
+        let three = floats(d, &[1.0; 3]);
+        refused(x.rotary_embedding(&three, &three, false), &["more angles"]);
+        let column = three.view(&[3, 1])?;
+        refused(x.rotary_embedding(&column, &column, false), &["does not broadcast"]);
+        refused(x.rotary_embedding(&cos, &three, false), &["sin"]);
+    }
+    Ok(())
+}

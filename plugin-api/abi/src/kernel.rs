@@ -82,6 +82,14 @@ use crate::OpdockValue;
 /// `weights[i, j] * (factor[i, j] * dot(grad_output[i], value[j]) - dot(grad_output[i],
 /// output[i]))`. Each result has its operand's shape and dtype, and is absent unless its flag in
 /// `output_mask` is set.
+///
+/// **Rotary embedding** is an optional kernel, on floats. Since ABI 1.1.
+///
+/// `rotary_embedding(input [.., E], cos [.., R], sin [.., R], interleaved) -> [.., E]`, with `2 * R
+/// <= E`. `cos` and `sin` broadcast over the other dimensions, and have the dtype of `input`, or f32
+/// if that is f16 or bf16. Angle `r` turns the features `(x, y)` at `r` and `r + R`, or at `2 * r`
+/// and `2 * r + 1` if `interleaved`, into `(x * cos - y * sin, x * sin + y * cos)`, computed in f32
+/// at least. Features from `2 * R` on are copied.
 #[repr(C)]
 #[derive(Clone, Copy, StableAbi)]
 pub struct OpdockKernelOperands {

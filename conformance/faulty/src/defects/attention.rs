@@ -1,4 +1,4 @@
-//! Defects in attention's two kernels.
+//! Defects in attention's two kernels, and in the rotary embedding before them.
 
 use super::Fault::*;
 use super::Kind::*;
@@ -29,4 +29,9 @@ pub(super) const DEFECTS: &[Defect] = &[
         Instead(|c| backward(&c, LastHeadOverwrites))),
     defect(Numerics, "_attention_backward/f32", "the mask's gradient is multiplied by the scale",
         Instead(|c| backward(&c, MaskGradientIsScaled))),
+
+    defect(Numerics, "rotary_embedding/f32", "pairs are always taken from the two halves",
+        Before(|c| c.set(3, 0))),
+    defect(OutputLeftUnwritten, "rotary_embedding/bf16", "features past the last pair are not copied",
+        Before(|c| { let (last, rotated) = (c[0].shape.len() - 1, 2 * c[1].row()); c[0].shape[last] = rotated; c.outputs[0].shape[last] = rotated })),
 ];

@@ -37,6 +37,15 @@ impl Tensor {
         call!("rms_norm", self, normalized_shape, weight, eps)
     }
 
+    /// With pairs of features along its last dimension rotated, which encodes their position.
+    ///
+    /// `cos` and `sin` have one angle for each pair, and broadcast over the other dimensions. With
+    /// `n` angles, feature `i` pairs with `i + n`, as in Llama, or `2 * i` with `2 * i + 1` if
+    /// `interleaved`, as in GPT-J. Features from `2 * n` on stay as they are.
+    pub fn rotary_embedding(&self, cos: &Self, sin: &Self, interleaved: bool) -> Result<Self> {
+        call!("rotary_embedding", self, cos, sin, interleaved)
+    }
+
     /// Images `[N, C, H, W]` convolved with a weight `[filters, C / groups, height, width]`.
     pub fn conv2d(
         &self,

@@ -12,6 +12,7 @@ mod grid_sampler;
 mod losses;
 mod normalization;
 mod pooling;
+mod rotary;
 mod softmax;
 mod transformer;
 mod upsampling;
@@ -43,6 +44,7 @@ pub(super) fn define(table: &mut Table) {
     upsampling_backward::define(table);
     embedding_bag_backward::define(table);
     transformer::define(table);
+    rotary::define(table);
 }
 
 /// The dtype in which a tensor's elements are computed with, and summed.
