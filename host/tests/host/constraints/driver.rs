@@ -1,4 +1,4 @@
-//! The example `core` with constraints added. A call outside them fails, where a real driver would
+//! The CPU driver with constraints added. A call outside them fails, where a real driver would
 //! decline, so a test that passes has made none.
 
 use std::cell::RefCell;
@@ -8,13 +8,13 @@ use opdock_plugin::abi::*;
 use opdock_plugin::{Constraint, Properties, Table};
 
 thread_local! {
-    /// In the order of `core`'s indices. Each test has a thread, and one such device at a time.
+    /// In the order of its indices. Each test has a thread, and one such device at a time.
     static KERNELS: RefCell<Vec<KernelInfo>> = const { RefCell::new(Vec::new()) };
     /// The name of a kernel, and the integers that it declares as its constraints.
     static ADDED: RefCell<(&'static str, Vec<i64>)> = const { RefCell::new(("", Vec::new())) };
 }
 
-const INNER: &OpdockPlugin = opdock_core::DRIVER.raw();
+const INNER: &OpdockPlugin = opdock_cpu_driver::DRIVER.raw();
 
 unsafe extern "C" fn declare(
     listing: *mut OpdockCall,
@@ -40,7 +40,7 @@ unsafe extern "C" fn declare(
 
 unsafe extern "C" fn list_kernels(device: OpdockDevice, call: *mut OpdockCall) -> OpdockStatus {
     KERNELS.take();
-    // SAFETY: the device is `core`'s, which only declares in this slot.
+    // SAFETY: the device is the inner driver's, which only declares in this slot.
     unsafe {
         let services = OpdockServices { declare, ..*(*call).services };
         let mut listing = OpdockCall { services: &services, host: call.cast(), ..call.read() };
@@ -76,11 +76,15 @@ pub(super) fn constrained(
     integers: &[i64],
 ) -> opdock::Result<(Runtime, Device)> {
     ADDED.set((kernel, integers.to_vec()));
-    let table =
-        OpdockPlugin { list_kernels: Some(list_kernels), run_kernel: Some(run_kernel), ..*INNER };
+    let table = OpdockPlugin {
+        name: c"constrained".as_ptr(),
+        list_kernels: Some(list_kernels),
+        run_kernel: Some(run_kernel),
+        ..*INNER
+    };
     let runtime = Runtime::new();
     runtime.set_strict(true);
     // SAFETY: both slots forward to a driver that keeps the contract, or fail.
     runtime.register(&unsafe { Table::from_raw(table) })?;
-    runtime.device("core").map(|device| (runtime, device))
+    runtime.device("constrained").map(|device| (runtime, device))
 }
