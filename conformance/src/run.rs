@@ -41,6 +41,8 @@ struct Run<'a> {
     suite: &'a Suite,
     driver: &'a Description,
     score: Mutex<Score>,
+    /// Held from finding that a claim has no failure until its first is saved and counted.
+    saving: Mutex<()>,
     stopped: AtomicBool,
     progress: ProgressBar,
 }
@@ -109,7 +111,14 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
 
     let progress = if suite.progress { ProgressBar::new(cases) } else { ProgressBar::hidden() };
     progress.set_style(ProgressStyle::with_template("{bar:30} {pos}/{len} {elapsed} {wide_msg}")?);
-    let run = Run { suite, driver, score: Mutex::new(score), stopped: false.into(), progress };
+    let run = Run {
+        suite,
+        driver,
+        score: Mutex::new(score),
+        saving: Mutex::default(),
+        stopped: false.into(),
+        progress,
+    };
     let (next, jobs) = (AtomicUsize::new(0), if suite.access.in_process { 1 } else { suite.jobs });
     let outcome = std::thread::scope(|scope| {
         let work = |worker| {
@@ -295,6 +304,8 @@ impl Run<'_> {
         let variant = variants.get(failed.variant as usize).filter(|_| variants.len() > 1);
         let message = variant.map_or(String::new(), |name| format!("in variant {name}, "))
             + &failed.fault.message;
+        // Another worker may be shrinking a failure that goes to the same file.
+        let _saving = self.saving.lock();
         if !explained(&keys) {
             let dtypes: Vec<DType> = keys.iter().filter_map(|key| key.1).collect();
             let failure =

@@ -140,6 +140,7 @@ fn a_fallback_names_just_the_core_kernels_that_would_end_it() {
 
     let without_matmul = profiled("core", |device| {
         device.disable_kernel("core::matmul", DType::ALL).unwrap();
+        device.disable_kernel("core::matmul_add", DType::ALL).unwrap();
         workload(device);
     });
     assert_eq!(without_matmul.fallbacks.len(), 1);

@@ -59,7 +59,7 @@ fn the_saved_file_is_a_trace_whose_slices_nest() {
     }
     assert!(events.iter().all(|event| event["ph"] == "X" && event["tid"] == 1));
     let named = |name: &str| events.iter().find(|event| event["name"] == name).expect(name);
-    let (outer, inner) = (span(named("convolution")), span(named("core::matmul")));
+    let (outer, inner) = (span(named("convolution")), span(named("core::matmul_add")));
     assert!(outer.0 < inner.0 && inner.1 < outer.1);
     assert_eq!(named("convolution")["args"], json!({"device": "core:0", "route": "composite"}));
 
@@ -119,7 +119,7 @@ fn explain_gives_the_meaning_the_route_its_reason_and_the_expansion() {
     let fill = ["Sets every element", "overwrites self", "in f32: program", "fill_.Tensor"];
     says(&mut explain("fill_", "core"), 0, &fill);
     says(&mut explain("aten::mul.Tensor", "kernels"), 0, &["in f32: native", "launch mul"]);
-    let linear = ["in f32: composite", "no kernel linear", "core::matmul (native)"];
+    let linear = ["in f32: composite", "no kernel linear", "core::matmul_add (native)"];
     says(&mut explain("linear", "core"), 0, &linear);
     let host = ["in f32: host", "keep it there: program, core::matmul.", "core::matmul (native)"];
     says(&mut explain("linear", "minimal"), 0, &host);

@@ -94,7 +94,7 @@ fn outcome(device: &Device, kernel: &str, seed: u64) -> String {
     let results = device.call(kernel, &arguments).unwrap();
     let tensors = results.iter().chain(&arguments).filter_map(Value::as_tensor);
     let numbers = |tensor: &Tensor| Vec::from_iter(read(tensor).into_iter().map(|it| it + 0.0));
-    tensors.map(|it| format!("{it:?} {:?} {:?}\n", it.dtype(), numbers(it))).collect()
+    tensors.map(|it| format!("{:?} {:?} {:?}\n", it.shape(), it.dtype(), numbers(it))).collect()
 }
 
 #[test]

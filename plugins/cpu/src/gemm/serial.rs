@@ -17,7 +17,7 @@ const LEFT: Range<usize> = PANELS.end..PANELS.end + (256 << 10);
 const SUMS: Range<usize> = LEFT.end..WORKSPACE;
 
 /// The most bytes in a row of a strip.
-const STRIP_ROW: usize = 2048;
+const STRIP_ROW: usize = 3072;
 /// A matrix that spans no more bytes stays in the first-level cache, whatever its strides.
 const FIRST_CACHE: usize = 24 << 10;
 /// The rows of `a` that are transposed at once: whole strips, and whole squares.

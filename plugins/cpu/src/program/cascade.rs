@@ -72,7 +72,7 @@ impl<'a> Cascade<'a> {
             } else {
                 self.fold_into(machine, row, [1, lanes], self.lanes[0] == 0 && column == 0);
                 if (row + 1, column + lanes) == (rows.length, columns.length) {
-                    self.count(machine, rows.length);
+                    self.count(machine, rows.length, column / window.strip_lanes() + 1);
                 }
             }
         }
@@ -86,7 +86,7 @@ impl<'a> Cascade<'a> {
     pub(super) unsafe fn fold(&mut self, machine: &Machine<'_>, shape: [usize; 2]) {
         // SAFETY: the caller's promise.
         unsafe { self.fold_into(machine, 0, shape, self.lanes[0] == 0) };
-        self.count(machine, shape[0]);
+        self.count(machine, shape[0], 1);
     }
 
     /// # Safety
@@ -111,15 +111,16 @@ impl<'a> Cascade<'a> {
                 extend([reducer.next, reducer.first], (total, self.lanes[0]), sources, lanes)
             };
         }
-        self.count(machine, lanes);
+        self.count(machine, lanes, 1);
     }
 
-    /// Notes that the first accumulators took a tile, and passes on those that are full.
+    /// Notes that the first accumulators took that many tiles or strips, and
+    /// passes on those that are full.
     #[inline]
-    fn count(&mut self, machine: &Machine<'_>, lanes: usize) {
-        (self.lanes[0], self.tiles[0]) = (self.lanes[0].max(lanes), self.tiles[0] + 1);
+    fn count(&mut self, machine: &Machine<'_>, lanes: usize, tiles: usize) {
+        (self.lanes[0], self.tiles[0]) = (self.lanes[0].max(lanes), self.tiles[0] + tiles);
         let mut depth = 0;
-        while depth + 1 < DEPTH && self.tiles[depth] == FAN_IN {
+        while depth + 1 < DEPTH && self.tiles[depth] >= FAN_IN {
             self.pass_on(machine, depth, depth + 1);
             depth += 1;
         }
@@ -181,7 +182,7 @@ impl<'a> Cascade<'a> {
             // SAFETY: the tile was saved with that many lanes, and is only read.
             unsafe { merge(machine, total, target, source, saved.lanes) };
         }
-        self.count(machine, saved.lanes);
+        self.count(machine, saved.lanes, 1);
     }
 }
 
