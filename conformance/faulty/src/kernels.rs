@@ -9,7 +9,7 @@ use crate::call::{Argument, Call};
 use crate::group::Group;
 use crate::view::View;
 use crate::writer::Writer;
-use crate::{rms_norm, rotary};
+use crate::{rms_norm, rotary, softmax};
 
 type Formula = fn(&Writer, &[u32]) -> u32;
 
@@ -23,8 +23,6 @@ pub(crate) enum Body {
     },
     /// With the CPU's `core::matmul`, which has that index.
     Addmm(usize),
-    /// With the CPU's kernel of that index, which takes only the last dimension.
-    Softmax(usize),
     /// One of attention's passes.
     Attention(fn(&Call, Slip) -> Result<()>),
     Pointwise(Formula),
@@ -64,6 +62,7 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
         pointwise("fill", &[Bool, I16, F32], |_, x| x[0]),
         (KernelInfo::new("_foreach_add_.List", FLOATS), Body::Foreach(ADD)),
         (KernelInfo::new("_foreach_mul_.ScalarList", &[F32]), Body::Foreach(MUL)),
+        (KernelInfo::new("_softmax", &[F32]), Body::Scalar(softmax::run)),
         (KernelInfo::new("rms_norm", &[BF16]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm", &[F16, F32]), Body::Scalar(rms_norm::forward)),
         (KernelInfo::new("_fused_rms_norm_backward", &[F32]), Body::Scalar(rms_norm::backward)),
@@ -75,12 +74,9 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
         if info.name == "core::matmul" {
             all.push((KernelInfo::new("addmm", &[F32]), Body::Addmm(index)));
         }
-        let body = match &*info.name {
-            "_softmax" => Body::Softmax(index),
-            _ => Body::Cpu { index, strided: info.strided },
-        };
+        let body = Body::Cpu { index, strided: info.strided };
         if info.name.starts_with("core::")
-            || ["convolution", "convolution_backward", "topk", "_softmax"].contains(&&*info.name)
+            || ["convolution", "convolution_backward", "topk"].contains(&&*info.name)
         {
             all.push((info, body));
         }
@@ -127,15 +123,6 @@ impl Call {
                 staged.run()?;
                 self.outputs.iter().zip(&staged.outputs).for_each(|(to, from)| to.copy_from(from));
                 Ok(())
-            }
-            Body::Softmax(index) => {
-                let mut turned = Self { body: Body::Cpu { index, strided: false }, ..self.clone() };
-                for view in turned.views_mut().filter(|view| !view.shape.is_empty()) {
-                    view.shape[self.dimension(1)..].rotate_left(1);
-                    view.strides[self.dimension(1)..].rotate_left(1);
-                }
-                turned.set(1, -1);
-                turned.run()
             }
             Body::Attention(pass) => pass(self, Slip::None),
             Body::Addmm(matmul) => self.addmm(matmul),

@@ -23,6 +23,7 @@ mod queue;
 mod rms_norm;
 mod rotary;
 mod rows;
+mod softmax;
 mod tiled;
 mod view;
 mod writer;

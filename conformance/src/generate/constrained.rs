@@ -164,7 +164,9 @@ impl<'a> Draw<'a> {
     fn refilled(&mut self, old: &Tensor, shape: &[i64]) -> Option<Tensor> {
         if old.shape() == shape {
             return Some(old.clone());
-        } else if shape.iter().try_fold(1_i64, |all, &it| all.checked_mul(it))? > TERMS {
+        } else if old.numel() == 0
+            || shape.iter().try_fold(1_i64, |all, &it| all.checked_mul(it))? > TERMS
+        {
             return None;
         }
         let (elements, strides) = (Block::download(old).ok()?.elements, row_major(shape));

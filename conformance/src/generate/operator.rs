@@ -41,7 +41,7 @@ impl Draw<'_> {
             self.core_arguments(core, dtype)?
         } else if form.pointwise {
             self.pointwise_arguments(operator, &form, dtype)?
-        } else if name.starts_with("_foreach_") || name.starts_with("_fused_") {
+        } else if operator.schema().contains("[] self") {
             self.list_arguments(operator, dtype)?
         } else {
             if !self.style.turn.is_multiple_of(4)

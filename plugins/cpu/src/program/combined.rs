@@ -3,12 +3,12 @@
 //! Each rounds wherever its instructions would. Which routine matches depends on the rest of the
 //! program, and a value must not.
 
-use opdock_plugin::program::{Opcode, Program};
-use opdock_plugin::{Reduction, Type};
+use opdock_plugin::program::{Opcode, Output, Program};
+use opdock_plugin::{DType, Reduction, Type};
 
 use super::routine::{Costed, cheap, dear, routine};
 use crate::math::{erf_exponent, erf_from_exponent, exp, exp_of_negative};
-use crate::number::Number;
+use crate::number::{Number, from_bf16, to_bf16};
 use crate::simd::Level;
 
 /// A tree of instructions. Its leaves, from left to right, are its routine's sources.
@@ -87,6 +87,27 @@ pub(super) fn shifted_exp<L: Level>(program: &Program, root: u32) -> Option<(Cos
     let is_greatest = shift.reduction() == Some(Reduction::Max) && shift.operands() == [leaves[0]];
     let costed = dear(routine!(L, |a: f32, b: f32| exp_of_negative::<L>(a - b)));
     (is_greatest && shift.ty == Type::F32).then_some((costed, leaves))
+}
+
+/// For a bf16 output that is one operation on two bf16 inputs, as most of a model's are: the routine
+/// that also widens and rounds, and those inputs.
+pub(super) fn in_bf16<L: Level>(
+    program: &Program,
+    output: &Output,
+) -> Option<(Costed, [usize; 2])> {
+    let instruction = |value: u32| &program.instructions()[value as usize];
+    let input = |value| {
+        let (opcode, index) = (instruction(value).opcode, instruction(value).immediate as usize);
+        (opcode == Opcode::Input && program.inputs()[index].dtype == DType::BF16).then_some(index)
+    };
+    let root = Some(instruction(output.value)).filter(|_| output.dtype == DType::BF16)?;
+    let routine = match root.opcode {
+        Opcode::Add => routine!(L, |a: u16, b: u16| to_bf16(from_bf16(a) + from_bf16(b))),
+        Opcode::Sub => routine!(L, |a: u16, b: u16| to_bf16(from_bf16(a) - from_bf16(b))),
+        Opcode::Mul => routine!(L, |a: u16, b: u16| to_bf16(from_bf16(a) * from_bf16(b))),
+        _ => return None,
+    };
+    Some((cheap(routine), [input(root.operands()[0])?, input(root.operands()[1])?]))
 }
 
 /// The stages for the instruction `root` together with some of its operands, and the values

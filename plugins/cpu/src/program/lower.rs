@@ -114,6 +114,9 @@ pub(super) fn lower<L: Level>(_: L, program: &Program) -> Result<Graph> {
                 graph.narrowed::<L>(total, dtype)
             }
             None if is_loaded => input,
+            None if let Some((costed, inputs)) = combined::in_bf16::<L>(program, output) => {
+                graph.push(Origin::Computed(costed, inputs.into()), dtype.size())
+            }
             None => graph.narrowed::<L>(values[output.value as usize], dtype),
         };
         graph.store::<L>(node, values.contains(&node));

@@ -24,6 +24,8 @@ const BAND: Range<usize> = 256..1024;
 const FOLDED_ROWS: usize = 96;
 /// A task reads the whole weight, so it takes at least this many columns where it can.
 const LEAST_COLUMNS: usize = 768;
+/// From this many outputs on, each image of a 1x1 convolution is a product of its own.
+const WIDE_PLANE: usize = 192;
 /// Up to this many elements, each task may sum a weight's gradient of its own.
 const SMALL_WEIGHT: usize = 1 << 16;
 
@@ -183,6 +185,22 @@ fn multiply(
     output: Target,
 ) -> Result<()> {
     let (outputs, taps) = (c.window.outputs(), c.window.taps());
+    if c.window.is_pointwise() && outputs >= WIDE_PLANE {
+        let product = |index: usize| {
+            let (group, shape) = (index % c.groups, [c.filters, outputs]);
+            let planes = |start: *const f32, count: usize| {
+                let start = start.wrapping_add(index * count * outputs);
+                Matrix::new(start, [count, outputs], [outputs, 1])
+            };
+            let addend =
+                bias.map(|it| Matrix::new(it[group * c.filters..].as_ptr(), shape, [1, 0]));
+            let (b, out) = (planes(input.as_ptr(), c.channels), planes(output.at(0), c.filters));
+            Product { a: weight(group), b, addend, out }
+        };
+        // SAFETY: each matrix lies in its tensor, and each product has its own planes of the output.
+        unsafe { c.cpu.gemms.multiply_batch::<f32>(&c.cpu.pool, c.images * c.groups, product) };
+        return Ok(());
+    }
     let width = (BLOCK / (c.channels * taps)).clamp(BAND.start, BAND.end);
     let bands = Cuts::at_most(0..c.images * outputs, width, c.grain());
     let blocks = Cuts::at_most(0..c.channels, BLOCK / bands.longest() / taps, 1);
