@@ -116,7 +116,9 @@ def test_second_derivatives_see_the_same_dropout(device):
         torch.manual_seed(1)
         return attention(words, words, words, bias, dropout_p=0.25)
 
-    operands = [own.double().detach().requires_grad_() for own in randn([(1, 2, 3, 2), (3, 3)], device)]
+    operands = [
+        own.double().detach().requires_grad_() for own in randn([(1, 2, 3, 2), (3, 3)], device)
+    ]
     plain = torch.autograd.grad(attend(*operands).sin().sum(), operands)
     output = attend(*operands)
     torch.rand(1, device=device)

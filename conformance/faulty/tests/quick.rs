@@ -56,7 +56,7 @@ fn a_bad_row_program_is_shrunk_and_its_certificate_keeps_the_other_programs() {
     let (index, _) = defects().find(|(_, defect)| defect.to_string() == wanted).unwrap();
     let (name, failures) = (format!("faulty:{index}"), tempfile::tempdir().unwrap());
     let suite = |name: &str| Suite::plugin(plugin()).device(name).failures(failures.path());
-    let report = suite(&name).every(13).run().unwrap();
+    let report = suite(&name).every(13).jobs(1).run().unwrap();
     let mut failed = report.certificate().claims.iter().filter(|claim| !claim.holds());
     assert!(!report.passed() && failed.all(|claim| claim.kernel == "row_program"), "{report}");
 

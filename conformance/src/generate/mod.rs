@@ -287,7 +287,7 @@ impl Batch<'_> {
                 assemble(whole.instructions(), whole.inputs(), std::slice::from_ref(output))
                     .ok()?;
             let (dtypes, styles) = (sketch::dtypes(&program), self.styles.clone());
-            (program.is_row_program() == whole.is_row_program()).then(|| Self {
+            (program.is_row_program() == whole.is_row_program()).then_some(Self {
                 callee: Callee::Program(program),
                 dtypes,
                 styles,

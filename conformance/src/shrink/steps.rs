@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use opdock_plugin::program::Output;
+use opdock_plugin::program::{Instruction, Output, Program};
 
 use crate::assemble::assemble;
 use crate::case::{
@@ -13,8 +13,17 @@ use crate::description::Declared;
 /// Applies one of its choices, or gives `None` if it has fewer.
 type Step = fn(&mut Case, usize) -> Option<()>;
 
-pub(super) const ALL: [Step; 8] =
-    [fewer_calls, fewer_entries, one_output, earlier_value, shorter, lower_rank, compact, cut_tail];
+pub(super) const ALL: [Step; 9] = [
+    fewer_calls,
+    fewer_entries,
+    one_output,
+    earlier_value,
+    skip_instruction,
+    shorter,
+    lower_rank,
+    compact,
+    cut_tail,
+];
 
 /// The elements that stay on each side of a view that is laid out anew.
 const GUARD: usize = 8;
@@ -96,6 +105,25 @@ fn earlier_value(case: &mut Case, choice: usize) -> Option<()> {
             (0..value).filter(|&id| program.type_of(id) == dtype.loads_as()).nth(choice)?;
         Some((0, Output::new(earlier, dtype, reduction)))
     })
+}
+
+/// Lets the readers of one instruction read its first operand, which has the same type.
+fn skip_instruction(case: &mut Case, choice: usize) -> Option<()> {
+    for call in &mut case.calls {
+        let Call::Launch { program, .. } = call else { return None };
+        let mut skippable = (0..).zip(program.instructions()).filter_map(|(id, at)| {
+            Some((id, *at.operands().first().filter(|&&first| program.type_of(first) == at.ty)?))
+        });
+        let (skipped, operand) = skippable.nth(choice)?;
+        let instructions = program.instructions().iter().map(|at| {
+            let operands = at.operands().iter().map(|&id| if id == skipped { operand } else { id });
+            Instruction::new(at.opcode, at.ty, &Vec::from_iter(operands), at.immediate)
+        });
+        let (inputs, outputs) = (program.inputs().into(), program.outputs().into());
+        let shorter = Program::new(instructions.collect(), inputs, outputs, program.scalar_count());
+        program.0 = shorter.unwrap_or_else(|_| program.0.clone());
+    }
+    one_output(case, 0)
 }
 
 /// Every shape in a case, with the offset and strides that go with it.

@@ -21,7 +21,7 @@ pub(crate) fn profiled(name: &str, calls: impl FnOnce(&Device)) -> Profile {
 
 /// A convolution, a sort and a read.
 pub(crate) fn workload(device: &Device) {
-    let (image, weight) = (counting(device, &[2, 1, 6, 6]), counting(device, &[3, 1, 3, 3]));
+    let (image, weight) = (counting(device, &[2, 2, 6, 6]), counting(device, &[3, 2, 3, 3]));
     let features = image.conv2d(&weight, None, [1, 1], [1, 1], [1, 1], 1).unwrap().relu().unwrap();
     let sorted = device.call("sort", &[features.into()]).unwrap();
     assert_eq!(read(sorted[0].as_tensor().unwrap()).len(), 216);
@@ -140,7 +140,6 @@ fn a_fallback_names_just_the_core_kernels_that_would_end_it() {
 
     let without_matmul = profiled("core", |device| {
         device.disable_kernel("core::matmul", DType::ALL).unwrap();
-        device.disable_kernel("core::matmul_add", DType::ALL).unwrap();
         workload(device);
     });
     assert_eq!(without_matmul.fallbacks.len(), 1);

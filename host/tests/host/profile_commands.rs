@@ -59,7 +59,7 @@ fn the_saved_file_is_a_trace_whose_slices_nest() {
     }
     assert!(events.iter().all(|event| event["ph"] == "X" && event["tid"] == 1));
     let named = |name: &str| events.iter().find(|event| event["name"] == name).expect(name);
-    let (outer, inner) = (span(named("convolution")), span(named("core::matmul_add")));
+    let (outer, inner) = (span(named("convolution")), span(named("core::matmul")));
     assert!(outer.0 < inner.0 && inner.1 < outer.1);
     assert_eq!(named("convolution")["args"], json!({"device": "core:0", "route": "composite"}));
 

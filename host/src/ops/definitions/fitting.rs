@@ -13,6 +13,8 @@ use crate::ops::value::read;
 use crate::ops::{Args, Operator, OutputMeta, Plan};
 use crate::{DType, KernelInfo, Result, Scalar, Tensor, Value};
 
+type Join = fn(&Cut<'_>) -> Result<Vec<Value>>;
+
 /// The axes of a core kernel.
 pub(crate) struct Axes {
     name: &'static str,
@@ -24,7 +26,7 @@ pub(crate) struct Axes {
     /// one after the other as they are.
     coupled: char,
     /// Runs a call in pieces along that axis, if that can be done.
-    join: Option<fn(&Cut<'_>) -> Result<Vec<Value>>>,
+    join: Option<Join>,
     /// The padding of the argument with that index, which must change no result. It has none if
     /// the kernel only writes it.
     padding: fn(&[Value], usize) -> Option<Scalar>,
