@@ -189,3 +189,12 @@ def test_four_times_the_length_takes_at_most_four_times_the_memory(device):
         return torch.opdock.max_memory_allocated() - before
 
     assert peak(4096) < 4.2 * peak(1024)
+
+
+def test_a_learned_mask_gives_the_strides_that_pytorch_does(device):
+    def strides(where):
+        heads = torch.ones(2, 5, 2, 4, device=where, requires_grad=True).transpose(1, 2)
+        mask = torch.ones(5, 5, device=where, requires_grad=True)
+        return attention(heads, heads, heads, mask).stride()
+
+    assert strides(device) == strides("cpu")

@@ -131,7 +131,9 @@ def _by_passes(
     batches = {own.shape[: 1 if enable_gqa else 2] for own in (query, key, value)}
     if ranks == {4} and len(batches) == 1:
         mask = next((own[(None,) * (4 - own.dim())] for own in masks), None)
-        return _Passes.apply(options, query, key, value, mask)
+        output = _Passes.apply(options, query, key, value, mask)
+        # For a learned mask PyTorch has no fused kernel, and only that follows the query's layout.
+        return output.contiguous() if mask is not None and mask.requires_grad else output
     output = _in_any_rank(options, enable_gqa, query, key, value, *masks)
     given = {"query": query, "key": key, "value": value, "attn_mask": attn_mask}
     given_options = {"dropout_p": dropout_p, "is_causal": is_causal, "enable_gqa": enable_gqa}

@@ -106,7 +106,9 @@ impl Window {
     }
 
     pub(super) fn is_pointwise(&self) -> bool {
-        self.0.iter().all(|axis| (axis.taps, axis.stride, axis.padding) == (1, 1, 0))
+        self.0.iter().all(|axis| {
+            (axis.taps, axis.stride, axis.padding, axis.input) == (1, 1, 0, axis.output)
+        })
     }
 
     fn product(&self, extent: fn(&Axis) -> usize) -> usize {

@@ -155,10 +155,12 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
     let dtype = input.dtype();
     DTypes::FLOATS.check(dtype, "input")?;
     check_operand(grad, "grad_output", &output_shape, dtype)?;
+    // In ATen an input without channels gives an output without any, whatever the bias has.
+    let filters = if transposed { weight.shape()[1] * plain.groups } else { weight.shape()[0] };
     let metas = [
         result_spec(input.shape(), weight, plain.format)?,
         result_spec(weight.shape(), weight, plain.format)?,
-        OutputMeta::new(&output_shape[1..2], dtype)?,
+        OutputMeta::new(&[filters], dtype)?,
     ];
     Ok(Plan::new(masked(metas, wanted), move || {
         let of_input = || match transposed {
@@ -172,6 +174,9 @@ fn plan_backward(args: Args<'_>) -> Result<Plan<'_>> {
             false => plain.weight_gradient(input, grad),
         };
         let of_bias = || {
+            if grad.numel() == 0 {
+                return Tensor::zeros(input.device(), &[filters], dtype);
+            }
             let p = Builder::new(grad.device());
             let others: Dims = (0..grad.rank() as i64).filter(|&dim| dim != 1).collect();
             p.reduce(Reduction::Sum, p.load(grad), &others, false, dtype)

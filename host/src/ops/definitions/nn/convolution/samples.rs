@@ -36,10 +36,12 @@ fn draw(s: &mut Sampler<'_>) -> Drawn {
         };
         let kernel = kernel.min((extent + 2 * padding - 1) / dilation + 1);
         let travel = extent + 2 * padding - (kernel - 1) * dilation - 1;
-        input.push(extent);
+        // A transposed convolution may also pad its output by less than the dilation.
+        let beyond = if transposed { s.int(0..=(dilation - stride).max(0)) } else { 0 };
+        input.push(extent + beyond);
         weight.push(kernel);
         output.push(travel / stride + 1);
-        let extra = if transposed { travel % stride } else { 0 };
+        let extra = if transposed { travel % stride + beyond } else { 0 };
         lists.iter_mut().zip([stride, padding, dilation, extra]).for_each(|(list, n)| list.push(n));
     }
     if transposed {
