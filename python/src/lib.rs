@@ -6,6 +6,7 @@
 mod arguments;
 mod dlpack;
 mod error;
+mod file;
 mod guard;
 mod handles;
 mod kernel;
@@ -19,6 +20,7 @@ mod _native {
     #[pymodule_export]
     use crate::{
         error::{DeviceError, StrictError},
+        file::replace_file,
         guard::{guard_type, raise_interrupted},
         kernel::{Kernel, operators},
         memory::{download, empty, empty_strided, upload},

@@ -1,4 +1,5 @@
-//! The lowest layer of the opdock host: numbers, layouts, programs and errors. It knows no device.
+//! The lowest layer of the opdock host: numbers, layouts, programs, errors and the writing of
+//! files. It knows no device.
 //!
 //! Applications use the crate `opdock`, which exports the parts of this one that are stable.
 
@@ -8,6 +9,7 @@
 mod decline;
 pub mod element;
 mod error;
+mod file;
 pub mod layout;
 pub mod program;
 pub mod promote;
@@ -15,6 +17,7 @@ mod scalar;
 
 pub use decline::{Attempt, Decline, Stop, or_declined};
 pub use error::{Error, Result, zeroed};
+pub use file::{Destination, replace_file};
 pub use scalar::Scalar;
 
 /// The most dimensions that a tensor has.

@@ -6,6 +6,7 @@ It exits with 1 if a workload fails or misses its target, and with 2 if it canno
 import argparse
 import re
 import shutil
+import signal
 import sys
 import sysconfig
 import tomllib
@@ -132,24 +133,34 @@ def measure(options: argparse.Namespace, names: list[str]) -> Report:
     return Report(ours, theirs, options.size, options.rounds, results, failures)
 
 
+def show(text: str) -> None:
+    """Prints the last output. If nobody reads it, the process ends quietly, as other tools do."""
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    print(text)
+
+
 def main() -> int:
     options = parse_options()
     try:
         names = chosen_workloads(options)
         if options.list:
-            print(*names, sep="\n")
+            show("\n".join(names))
             return 0
         share_nvidia_libraries()
         report = measure(options, names)
     except Unusable as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    print(report.markdown())
-    if options.json:
-        report.save(options.json)
-    if options.chart:
-        report.draw(options.chart)
-    return 0 if report.passed else 1
+    status = 0 if report.passed else 1
+    for path, write in [(options.json, report.save), (options.chart, report.draw)]:
+        try:
+            if path:
+                write(path)
+        except OSError as error:
+            print(f"error: {error}", file=sys.stderr)
+            status = 2
+    show(report.markdown())
+    return status
 
 
 if __name__ == "__main__":

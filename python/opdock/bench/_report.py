@@ -2,9 +2,11 @@
 
 import json
 from dataclasses import asdict, dataclass
+from io import BytesIO
 from math import floor, log10
 from pathlib import Path
 
+from .._native import replace_file
 from ._sides import WORKLOADS
 
 
@@ -78,7 +80,7 @@ class Report:
         return "\n\n".join(filter(None, [caption, "\n".join(table), "\n".join(notes)]))
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps({"version": 1, **asdict(self)}, indent=2) + "\n")
+        replace_file(path, json.dumps({"version": 1, **asdict(self)}, indent=2).encode() + b"\n")
 
     def draw(self, path: Path) -> None:
         from matplotlib import pyplot, rcParams
@@ -96,4 +98,6 @@ class Report:
             xlabel="opdock's time over PyTorch's (orange: target missed)", ylim=(len(names), -1)
         )
         axes.legend(loc="upper right")
-        figure.savefig(path, format="svg", metadata={"Date": None})
+        drawing = BytesIO()
+        figure.savefig(drawing, format="svg", metadata={"Date": None})
+        replace_file(path, drawing.getvalue())

@@ -3,13 +3,12 @@
 //! An entry is a checksum of its name and binary, and then the binary. It appears by a rename, so a
 //! reader sees all of it or none. Its time of modification is that of its last use.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Once;
 use std::time::SystemTime;
-
-use tempfile::NamedTempFile;
 
 use super::digest;
 
@@ -54,7 +53,9 @@ impl Disk {
 
     fn store(&self, name: u128, binary: &[u8]) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        let mut file = NamedTempFile::new_in(&self.folder)?;
+        // The umask narrows these as for any file, so that users can share a cache.
+        let ordinary = Permissions::from_mode(0o666);
+        let mut file = tempfile::Builder::new().permissions(ordinary).tempfile_in(&self.folder)?;
         file.write_all(&digest(&(name, binary)).to_le_bytes())?;
         file.write_all(binary)?;
         file.persist(self.path(name))?;
@@ -120,8 +121,17 @@ mod tests {
     }
 
     #[test]
+    fn an_entry_has_ordinary_permissions() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk::new(folder.path(), 1000);
+        disk.write(1, b"binary");
+        let plain = File::create(folder.path().join("plain")).unwrap().metadata().unwrap();
+        assert_eq!(disk.path(1).metadata().unwrap().permissions(), plain.permissions());
+    }
+
+    #[test]
     fn a_folder_that_cannot_be_made_keeps_nothing() {
-        let file = NamedTempFile::new().unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
         let disk = Disk::new(file.path(), 1000);
         disk.write(1, b"binary");
         assert_eq!(disk.read(1), None);
