@@ -1,13 +1,14 @@
 //! The `conformance` command.
 
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Write};
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use opdock_base::Destination;
 use opdock_conformance::{Replay, Report, Suite};
 
 /// Certifies an opdock driver. Exits 0 if it passes, 1 if it does not, and 2 if the suite could not run.
@@ -107,19 +108,26 @@ impl Cli {
             (&self.junit, Report::to_junit),
             (&self.html, Report::to_html),
         ];
-        let files: Vec<_> =
-            files.into_iter().filter_map(|(path, render)| Some((path.as_ref()?, render))).collect();
+        let unwritable = |path: &Path| format!("cannot write {}", path.display());
         // A mistyped folder should not cost a whole run.
-        for (path, _) in &files {
-            let folder = std::path::absolute(path)?.with_file_name("");
-            folder.read_dir().with_context(|| format!("cannot write {}", path.display()))?;
+        let mut opened = Vec::new();
+        for (path, render) in files {
+            let Some(path) = path else { continue };
+            opened.push((path, Destination::open(path).with_context(|| unwritable(path))?, render));
         }
         let report = self.suite()?.run()?;
         _ = writeln!(io::stdout(), "{report}");
-        for (path, render) in files {
-            std::fs::write(path, render(&report))
-                .with_context(|| format!("cannot write {}", path.display()))?;
+        // One file that cannot be written should not cost the others.
+        let mut errors = Vec::new();
+        for (path, destination, render) in opened {
+            match destination.write(render(&report)) {
+                Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+                    errors.push(format!("{}: {error}", unwritable(path)));
+                }
+                _ => {}
+            }
         }
+        ensure!(errors.is_empty(), "{}", errors.join("; "));
         Ok(report.passed())
     }
 }
@@ -131,7 +139,7 @@ fn main() -> ExitCode {
     match Cli::parse().run() {
         Ok(passed) => ExitCode::from(u8::from(!passed)),
         Err(error) => {
-            eprintln!("error: {error:#}");
+            _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::from(2)
         }
     }

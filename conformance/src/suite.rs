@@ -1,5 +1,6 @@
 //! The options of a run.
 
+use std::ffi::{OsStr, OsString};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -104,7 +105,7 @@ impl Suite {
 
     /// For the plugin in that file.
     pub fn plugin(path: impl Into<PathBuf>) -> Self {
-        Self::new(Target { plugin: Some(path.into()), ..Target::default() }, None)
+        Self::new(Target { plugin: Some(path.into().into()), ..Target::default() }, None)
     }
 
     /// For a driver that is linked into this program.
@@ -225,10 +226,10 @@ impl Suite {
 
     fn as_parent<T>(&self, work: impl FnOnce() -> anyhow::Result<T>) -> Result<T, Error> {
         let served = worker::serve_if_child(self.access.table.as_ref());
-        served.map_err(Into::into).and_then(|()| work()).map_err(Error)
+        served.and_then(|()| work()).map_err(Error)
     }
 
-    /// Writes a failing case to its file.
+    /// Writes a failing case to its file. The verdict stands without it, so failing to is no error.
     pub(crate) fn save(
         &self,
         driver: &Description,
@@ -241,25 +242,36 @@ impl Suite {
         let name: Vec<&str> = name.chain(dtypes.iter().map(|dtype| dtype.name())).collect();
         let file = self.failures.join(name.join("-") + ".json");
         let written = std::fs::create_dir_all(&self.failures)
-            .and_then(|()| std::fs::write(&file, format!("{case}\n")));
-        written.with_context(|| format!("cannot write {}", file.display()))?;
+            .and_then(|()| opdock_base::replace_file(&file, format!("{case}\n")));
+        let replay = match written {
+            Ok(()) => self.replay_command(&file)?,
+            Err(error) => format!("# no replay: cannot write {}: {error}", file.display()),
+        };
         let (kernel, dtypes, message) = (kernel.to_owned(), dtypes.to_vec(), message.to_owned());
-        Ok(Failure { kernel, dtypes, message, replay: self.replay_command(&file)?, file })
+        Ok(Failure { kernel, dtypes, message, replay, file })
     }
 
     fn replay_command(&self, file: &Path) -> anyhow::Result<String> {
-        let (Target { plugin, linked, device, options }, file) =
-            (&self.access.target, file.to_string_lossy());
+        let Target { plugin, linked, device, options } = &self.access.target;
         if linked.is_some() {
             let test = shlex::try_join(self.test.as_deref())?;
-            return Ok(format!("{REPLAY}={} cargo test {test}", shlex::try_quote(&file)?));
+            return Ok(format!("{REPLAY}={} cargo test {test}", quoted(file.as_ref())?));
         }
-        let program = std::env::args().next().filter(|program| program.ends_with("/conformance"));
-        let mut words = vec![program.unwrap_or_else(|| "conformance".into())];
-        words.extend(plugin.iter().map(|path| path.to_string_lossy().into_owned()));
-        words.extend(device.iter().flat_map(|device| ["--device".into(), device.clone()]));
-        words.extend(options.iter().map(|(key, value)| format!("--option={key}={value}")));
-        words.extend(["--replay".into(), file.into_owned()]);
-        Ok(shlex::try_join(words.iter().map(String::as_str))?)
+        let program = std::env::args_os().next();
+        let program = program.filter(|program| Path::new(program).ends_with("conformance"));
+        let mut words: Vec<OsString> = vec![program.unwrap_or_else(|| "conformance".into())];
+        words.extend(plugin.clone());
+        words.extend(device.iter().flat_map(|device| ["--device".into(), device.into()]));
+        words.extend(options.iter().map(|(key, value)| format!("--option={key}={value}").into()));
+        words.extend(["--replay".into(), file.into()]);
+        Ok(words.iter().map(|word| quoted(word)).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
     }
+}
+
+/// A word as a shell reads it. Bytes that are not UTF-8 can only be shown as escapes.
+fn quoted(word: &OsStr) -> anyhow::Result<String> {
+    Ok(match word.to_str() {
+        Some(text) => shlex::try_quote(text)?.into(),
+        None => format!("$'{}'", word.as_encoded_bytes().escape_ascii()),
+    })
 }

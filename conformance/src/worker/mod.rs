@@ -5,7 +5,7 @@ mod child;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::ffi::OsString;
 use std::sync::Barrier;
 use std::time::Duration;
 
@@ -29,7 +29,8 @@ const REPEATS: usize = 20;
 /// Which device to test.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Target {
-    pub(crate) plugin: Option<PathBuf>,
+    /// A path. Serde refuses a `PathBuf` that is not UTF-8.
+    pub(crate) plugin: Option<OsString>,
     /// The name of a linked driver.
     pub(crate) linked: Option<String>,
     /// `NAME[:INDEX]`.
@@ -191,7 +192,7 @@ pub(crate) struct Access {
     pub(crate) in_process: bool,
     pub(crate) timeout: Duration,
     /// The arguments with which this program comes to the suite again.
-    pub(crate) arguments: Vec<std::ffi::OsString>,
+    pub(crate) arguments: Vec<OsString>,
 }
 
 /// A driver, in a child process that is replaced whenever it dies, or else in this one.
@@ -212,7 +213,7 @@ impl<'a> Worker<'a> {
         if !self.access.in_process {
             self.child = Some(Child::spawn(self.access).context("cannot start a child process")?);
         }
-        match self.send(&Request::Open(self.access.target.clone())) {
+        match self.send(&Request::Open(self.access.target.clone()), Duration::ZERO) {
             Reply::Opened(description) => Ok(*description),
             Reply::Failed(reason) | Reply::Declined(reason) => Err(anyhow!(reason)),
             Reply::Lost { reason, .. } => Err(anyhow!("while the device was opened, {reason}")),
@@ -222,22 +223,31 @@ impl<'a> Worker<'a> {
 
     /// It is an error if the device cannot be opened.
     pub(crate) fn ask(&mut self, request: &Request<'_>) -> Result<Reply> {
+        self.ask_patiently(request, Duration::ZERO)
+    }
+
+    /// As [`ask`](Self::ask), with `extra` added to the timeout for this one request.
+    pub(crate) fn ask_patiently(
+        &mut self,
+        request: &Request<'_>,
+        extra: Duration,
+    ) -> Result<Reply> {
         if self.child.is_none() && self.session.is_none() {
             self.restart()?;
         }
-        Ok(self.send(request))
+        Ok(self.send(request, extra))
     }
 
     /// Closes the device, and says what went wrong in that, if anything did.
     pub(crate) fn close(mut self) -> Option<String> {
-        self.child.take()?.close()
+        self.child.take()?.close(self.access.timeout)
     }
 
-    fn send(&mut self, request: &Request<'_>) -> Reply {
+    fn send(&mut self, request: &Request<'_>, extra: Duration) -> Reply {
         let Some(child) = &mut self.child else {
             return answer(&mut self.session, self.access.table.as_ref(), request);
         };
-        let reply = child.ask(request);
+        let reply = child.ask(request, self.access.timeout.saturating_add(extra));
         if matches!(reply, Reply::Lost { .. }) {
             self.child = None;
         }

@@ -1,5 +1,6 @@
 //! Runs `conformance` on every device of the faulty driver, and checks each verdict.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 use std::time::Instant;
@@ -73,7 +74,7 @@ fn main() -> ExitCode {
     let all = [(LEGAL, None), (BASE, None), (TILED, None)].into_iter();
     let mut chosen: Vec<_> = all.chain(defects().map(|(index, own)| (index, Some(own)))).collect();
     if let Some(unknown) = cli.devices.iter().find(|&&index| index >= chosen.len()) {
-        eprintln!("error: there is no device {unknown}");
+        _ = writeln!(io::stderr(), "error: there is no device {unknown}");
         return ExitCode::from(2);
     }
     chosen.retain(|(index, _)| cli.devices.is_empty() || cli.devices.contains(index));
@@ -83,13 +84,18 @@ fn main() -> ExitCode {
         let (seconds, name) = (start.elapsed().as_secs_f64(), defect.map(Defect::to_string));
         let name =
             format!("faulty:{device} ({seconds:.1} s) {}", name.as_deref().unwrap_or("no defect"));
-        match &outcome {
-            Ok(verdict) => println!("ok    {name}\n          {verdict}"),
-            Err(error) => println!("WRONG {name}\n          {error:#}"),
-        }
+        _ = match &outcome {
+            Ok(verdict) => writeln!(io::stdout(), "ok    {name}\n          {verdict}"),
+            Err(error) => writeln!(io::stdout(), "WRONG {name}\n          {error:#}"),
+        };
         outcome.is_err()
     };
     let wrong = chosen.iter().par_bridge().filter(is_wrong).count();
-    println!("the suite judged {} of {} devices rightly", chosen.len() - wrong, chosen.len());
+    _ = writeln!(
+        io::stdout(),
+        "the suite judged {} of {} devices rightly",
+        chosen.len() - wrong,
+        chosen.len()
+    );
     ExitCode::from(u8::from(wrong > 0))
 }
