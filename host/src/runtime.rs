@@ -9,6 +9,7 @@ use opdock_driver::idle::META;
 use opdock_driver::{Stream, reference};
 use opdock_plugin::{Options, Table};
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 
 use crate::ops::custom::{Catalog, CustomOp};
 use crate::ops::device::{RandomStream, Settings};
@@ -127,6 +128,13 @@ fn open_host(options: &Options) -> Result<(opdock_driver::Device, Stream)> {
     open_tuned(&opdock_driver::Plugin::linked(&BUILT_IN[0])?, 0, options)
 }
 
+/// Whether a file's name ends in `.so`, or in that and the numbers of a version.
+fn is_library(path: &Path) -> bool {
+    let (Some(stem), Some(end)) = (path.file_stem(), path.extension()) else { return false };
+    let is_number = !end.is_empty() && end.as_encoded_bytes().iter().all(u8::is_ascii_digit);
+    end == std::env::consts::DLL_EXTENSION || (is_number && is_library(stem.as_ref()))
+}
+
 impl Default for Runtime {
     fn default() -> Self {
         Self::new()
@@ -193,16 +201,17 @@ impl Runtime {
         self.add(Plugin::new(opdock_driver::Plugin::linked(table)?)?)
     }
 
-    /// Loads each `.so` file in a folder. A bad one is logged and kept in [`skipped`](Self::skipped).
+    /// Loads each library in a folder, such as `libx.so` or `libx.so.1`, once however many links
+    /// lead to it. A bad one is logged and kept in [`skipped`](Self::skipped).
     pub fn load_folder(&self, folder: impl AsRef<Path>) -> Result<Vec<Plugin>> {
         let folder = folder.as_ref();
         let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
         let entries = entries.map_err(|error| Error::load(folder, error))?;
         let mut paths: Vec<PathBuf> = entries.iter().map(|entry| entry.path()).collect();
-        paths.retain(|path| {
-            path.extension().is_some_and(|end| end == std::env::consts::DLL_EXTENSION)
-        });
+        paths.retain(|path| is_library(path));
         paths.sort();
+        let mut seen = FxHashSet::default();
+        paths.retain(|path| path.canonicalize().map_or(true, |file| seen.insert(file)));
         Ok(paths
             .iter()
             .filter_map(|path| self.load(path).map_err(|error| self.skip(error)).ok())

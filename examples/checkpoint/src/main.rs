@@ -2,6 +2,7 @@
 
 mod weights;
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
@@ -88,7 +89,8 @@ fn main() -> Result<()> {
     };
     let weights = weights::read(&store, &file)?;
     let elements: i64 = weights.iter().map(Tensor::numel).sum();
-    println!("{} tensors, {elements} weights, {steps} AdamW steps\n", weights.len());
+    let mut out = io::stdout();
+    writeln!(out, "{} tensors, {elements} weights, {steps} AdamW steps\n", weights.len())?;
 
     // Any gradient that is far from 0 and differs from weight to weight will do.
     let grads = foreach::add(&foreach::tanh(&weights)?, 2.0)?;
@@ -96,10 +98,11 @@ fn main() -> Result<()> {
     // Each step rounds the weight twice, and its update a dozen times.
     let bound = 16.0 * steps as f32;
 
-    println!(
+    writeln!(
+        out,
         "{:<12} {:<10} {:>8} {:>12} {:>12}",
         "device", "route", "launches", "step", "error (ULP)"
-    );
+    )?;
     let mut wrong = Vec::new();
     for plugin in runtime.plugins().iter().filter(|plugin| plugin.name() != "reference") {
         for index in 0..plugin.devices().map_or(1, |devices| devices.len()) {
@@ -108,10 +111,13 @@ fn main() -> Result<()> {
                     let Run { params, route, launches, time } =
                         train(&device, &weights, &grads, steps)?;
                     let error = worst_error(&params, &expected)?;
-                    println!("{device:<12} {route:<10} {launches:>8} {time:>12.2?} {error:>12.1}");
+                    writeln!(
+                        out,
+                        "{device:<12} {route:<10} {launches:>8} {time:>12.2?} {error:>12.1}"
+                    )?;
                     wrong.extend((error > bound).then_some(device));
                 }
-                Err(error) => println!("{error}"),
+                Err(error) => writeln!(out, "{error}")?,
             }
         }
     }

@@ -1,10 +1,10 @@
 //! The saved form: a Chrome trace, with the rest of the profile under the key `opdock`.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 
-use opdock_base::invalid;
+use opdock_base::{Destination, invalid};
 use serde::{Deserialize, Serialize};
 
 use super::needs::CORE;
@@ -43,21 +43,37 @@ struct Version {
     version: u64,
 }
 
-pub(super) fn unwritable(path: &Path, cause: io::Error) -> Error {
+/// The file that a profile will be saved in.
+pub(super) struct ProfileFile {
+    pub(super) path: PathBuf,
+    destination: Destination,
+}
+
+impl ProfileFile {
+    /// Checks that it can be written, and leaves an earlier profile as it is.
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let destination = Destination::open(path).map_err(|error| unwritable(path, error))?;
+        Ok(Self { path: path.into(), destination })
+    }
+
+    pub(super) fn write(self, profile: &Profile) -> Result<()> {
+        let saved =
+            Saved { events: &profile.events, opdock: Versioned { version: VERSION, profile } };
+        let text = serde_json::to_string(&saved).map_err(io::Error::from);
+        let written = text.and_then(|text| self.destination.write(text + "\n"));
+        written.map_err(|error| unwritable(&self.path, error))
+    }
+}
+
+fn unwritable(path: &Path, cause: io::Error) -> Error {
     invalid!("cannot write the profile {}: {cause}", path.display())
 }
 
 impl Profile {
     /// Writes a JSON file, which Perfetto opens as a trace and [`read`](Self::read) reads back.
+    /// An earlier file is replaced whole or not at all.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        let saved =
-            Saved { events: &self.events, opdock: Versioned { version: VERSION, profile: self } };
-        let write = |file| {
-            let mut out = BufWriter::new(file);
-            serde_json::to_writer(&mut out, &saved)?;
-            writeln!(out).and_then(|()| out.flush())
-        };
-        File::create(&path).and_then(write).map_err(|error| unwritable(path.as_ref(), error))
+        ProfileFile::open(path.as_ref())?.write(self)
     }
 
     /// Reads a saved profile of up to 256 MiB.

@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
@@ -11,6 +10,7 @@ use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::event::microseconds;
+use super::file::ProfileFile;
 use super::needs::{Definitions, Usage};
 use super::stack::Open;
 use super::{Event, Fallback, Profile, Row};
@@ -34,7 +34,7 @@ pub(super) struct Recording(Mutex<Tally>);
 pub(super) struct Tally {
     began: Instant,
     /// The file that the environment named, until the profile has been saved there.
-    destination: Option<PathBuf>,
+    destination: Option<ProfileFile>,
     /// What each thread has open, the innermost last.
     pub(super) stacks: FxHashMap<ThreadId, Vec<Open>>,
     /// Each with its caller's place, which comes before it.
@@ -48,7 +48,7 @@ pub(super) struct Tally {
 }
 
 impl Recording {
-    pub(super) fn new(destination: Option<PathBuf>) -> Self {
+    pub(super) fn new(destination: Option<ProfileFile>) -> Self {
         Self(Mutex::new(Tally {
             began: Instant::now(),
             destination,
@@ -72,10 +72,16 @@ impl Recording {
         let (profile, destination) = (std::mem::take(&mut tally.profile), tally.destination.take());
         drop(tally);
         let profile = Profile { rows, fallbacks: fallbacks(trips), ..profile };
-        if let Some(path) = destination {
-            _ = profile.save(path).inspect_err(|error| log::error!("{error}"));
-            // There is nowhere left to report a closed standard error.
-            _ = io::stderr().write_all(format!("{profile}\n").as_bytes());
+        match destination {
+            Some(file) if profile.rows.is_empty() => {
+                log::warn!("no operator was called, so {} is not written", file.path.display());
+            }
+            Some(file) => {
+                // There is nowhere left to report a closed standard error.
+                _ = io::stderr().write_all(format!("{profile}\n").as_bytes());
+                _ = file.write(&profile).inspect_err(|error| log::error!("{error}"));
+            }
+            None => {}
         }
         profile
     }

@@ -1,13 +1,12 @@
 //! Turns a runtime's profiler on and off.
 
 use std::any::Any;
-use std::fs::OpenOptions;
 use std::sync::Arc;
 
 use opdock_base::{ensure, invalid};
 
 use super::Profile;
-use super::file::unwritable;
+use super::file::ProfileFile;
 use super::recording::Recording;
 use crate::ops::device::Settings;
 use crate::{Result, Runtime, RuntimeBuilder};
@@ -53,16 +52,14 @@ impl Runtime {
 impl RuntimeBuilder {
     /// If `OPDOCK_PROFILE` names a file, records a profile from the start. It is saved there, and
     /// its table printed to standard error, by [`stop_profile`](Runtime::stop_profile) or when the
-    /// runtime and all its devices and tensors have been dropped.
+    /// runtime and all its devices and tensors have been dropped. A run that calls no operator,
+    /// such as one that fails to start, leaves the file as it was.
     pub fn profile_from_env(mut self) -> Result<Self> {
         let Some(path) = std::env::var_os(VARIABLE).filter(|path| !path.is_empty()) else {
             return Ok(self);
         };
-        // Fails before the run and not after it, and keeps an earlier profile until then.
-        let opened = OpenOptions::new().append(true).create(true).open(&path);
-        let absolute = opened.and_then(|_| std::path::absolute(&path));
-        let absolute = absolute.map_err(|error| unwritable(path.as_ref(), error))?;
-        self.observer = Some(Arc::new(Recording::new(Some(absolute))));
+        let file = ProfileFile::open(path.as_ref())?;
+        self.observer = Some(Arc::new(Recording::new(Some(file))));
         Ok(self.profiling())
     }
 }

@@ -7,10 +7,10 @@
 pub(crate) mod choices;
 mod measure;
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use opdock_base::invalid;
+use opdock_base::{invalid, replace_file};
 use opdock_driver::variants::{CLASSES, class};
 use opdock_plugin::Options;
 use serde::{Deserialize, Serialize};
@@ -95,9 +95,7 @@ impl Tuning {
 
     fn write(&self, path: &Path) -> std::io::Result<()> {
         std::fs::create_dir_all(path.with_file_name(""))?;
-        let mut file = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
-        writeln!(file, "{}", serde_json::to_string_pretty(self)?)?;
-        Ok(file.persist(path).map(drop)?)
+        replace_file(path, serde_json::to_string_pretty(self)? + "\n")
     }
 
     /// The tuning that was saved for this device and driver version, if there is one.
@@ -124,15 +122,23 @@ impl Tuning {
         let saved = Self::saved(device, options)
             .inspect_err(|error| log::warn!("{device} stays untuned: {error}"));
         for choice in saved.into_iter().flatten().flat_map(|tuning| tuning.choices) {
-            let Some(tunable) =
-                choices::tunables(device.claims()).find(|tunable| tunable.name == choice.kernel)
-            else {
-                continue;
-            };
-            if let Some(variant) = tunable.variants.iter().position(|name| *name == choice.variant)
-            {
-                tunable.choices.set(class(choice.from_elements), variant);
+            if let Err(error) = choice.apply(device) {
+                log::warn!("a choice in the tuning of {device} is ignored: {error}");
             }
         }
+    }
+}
+
+impl Choice {
+    fn apply(&self, device: &opdock_driver::Device) -> Result<()> {
+        let Self { kernel, variant, .. } = self;
+        let tunable = choices::tunables(device.claims()).find(|tunable| tunable.name == kernel);
+        let tunable = tunable.ok_or_else(|| invalid!("the driver has no kernel {kernel:?}"))?;
+        let known = tunable.variants;
+        let index = known.iter().position(|name| name == variant);
+        let index = index
+            .ok_or_else(|| invalid!("{kernel} has the variants {known:?}, not {variant:?}"))?;
+        tunable.choices.set(class(self.from_elements), index);
+        Ok(())
     }
 }

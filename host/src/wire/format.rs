@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 
 use opdock_base::invalid;
 use serde::Deserialize;
-use serde::de::{Deserializer, SeqAccess, Visitor};
+use serde::de::{Deserializer, IgnoredAny, SeqAccess, Visitor};
 
 use crate::Result;
 
@@ -24,12 +24,17 @@ pub(super) struct Call<Storages, Arguments> {
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct Storage<Data> {
     pub(super) dtype: String,
     pub(super) data: Data,
+    /// How `conformance` spreads the elements on a device, which changes no result.
+    #[serde(rename = "gap")]
+    _gap: Option<IgnoredAny>,
 }
 
 #[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
 pub(super) struct View {
     pub(super) storage: usize,
     #[serde(default)]
@@ -40,7 +45,11 @@ pub(super) struct View {
 
 /// Words the parser's error for a reply.
 pub(super) fn parsed<T>(result: serde_json::Result<T>) -> Result<T> {
-    result.map_err(|error| invalid!("the line is not a call: {error}"))
+    result.map_err(|error| {
+        let advice =
+            if error.is_eof() { "; a call must be on one line, as `jq -c` writes it" } else { "" };
+        invalid!("the line is not a call: {error}{advice}")
+    })
 }
 
 /// Folds the items of a JSON list as they are parsed, and keeps none of them.

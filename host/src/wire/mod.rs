@@ -9,6 +9,7 @@ mod memory;
 #[doc(hidden)]
 pub mod plain;
 mod read;
+mod spread;
 mod write;
 
 use std::io::{self, BufRead, Read, Write};
@@ -21,16 +22,24 @@ use crate::{Device, Result, Route};
 /// The most bytes in one call.
 pub const MAX_LINE_BYTES: usize = 64 << 20;
 
-/// Answers each call in `input` with a line of `output`, flushed. Blank lines are passed over.
+/// Answers each call in `input` with a line of `output`, flushed. Blank lines are passed over,
+/// and a call that is spread over several lines gets one error.
 pub fn serve(device: &Device, mut input: impl BufRead, output: impl Write) -> io::Result<()> {
     // A reply is written in pieces as small as one element.
     let mut output = io::BufWriter::new(output);
+    let mut is_in_spread_call = false;
     while let Some(line) = next_line(&mut input)? {
-        let reply = match line.as_deref().map(trimmed) {
-            Ok([]) => continue,
-            Ok(text) => answer(device, text),
+        let reply = match &line {
+            Ok(line) if trimmed(line).is_empty() => continue,
+            Ok(line) if is_in_spread_call && spread::continues(line) => {
+                is_in_spread_call = !line.starts_with(b"}");
+                continue;
+            }
+            Ok(line) => answer(device, trimmed(line)),
             Err(error) => Reply::refusal(error.clone()),
         };
+        is_in_spread_call =
+            reply.is_invalid() && line.is_ok_and(|line| spread::begins(trimmed(&line)));
         serde_json::to_writer(&mut output, &reply)?;
         writeln!(output)?;
         output.flush()?;

@@ -148,6 +148,7 @@ pub(super) fn value(json: &Json, storages: &[Tensor]) -> Result<Value> {
             let offset = if view.shape.contains(&0) { view.offset.max(0) } else { view.offset };
             storage.as_strided(&view.shape, &view.strides, offset).map(Value::Tensor)
         }
+        Json::Object(fields) if fields.len() != 1 => Err(malformed()),
         Json::Object(_) => {
             match (number(&json["float"]), json["dtype"].as_str(), json["memory_format"].as_str()) {
                 (Some(number), ..) => Ok(number.to_f64().into()),

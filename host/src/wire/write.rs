@@ -41,6 +41,11 @@ impl Reply {
         Self { outcome: Err(error), storages: Vec::new() }
     }
 
+    /// Whether it reports a mistake of the caller's.
+    pub(super) fn is_invalid(&self) -> bool {
+        matches!(self.outcome, Err(Error::Invalid { .. }))
+    }
+
     /// For a call that has ended, with its input storages as they now are.
     pub(super) fn download(outcome: Result<(Vec<Value>, Route)>, storages: &[Tensor]) -> Self {
         let after: Vec<_> = storages.iter().map(Data::download).collect();

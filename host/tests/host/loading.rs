@@ -20,7 +20,7 @@ fn compile(source: &str, target: PathBuf, macros: &[&str]) -> PathBuf {
     target
 }
 
-fn probe(folder: &Path, name: &str, macros: &[&str]) -> PathBuf {
+pub(crate) fn probe(folder: &Path, name: &str, macros: &[&str]) -> PathBuf {
     compile("tests/host/plugin.c", folder.join(name), macros)
 }
 

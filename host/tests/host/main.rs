@@ -22,6 +22,7 @@ mod results;
 mod routes;
 mod row_fusion;
 mod rows;
+mod streams;
 mod support;
 mod threads;
 mod tuning;

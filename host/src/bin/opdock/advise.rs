@@ -8,14 +8,16 @@ use anyhow::Result;
 use opdock::profile::{Advice, Fallback, Profile};
 use serde_json::json;
 
+use crate::streams::Output;
+
 /// The most operators that are named for a core kernel.
 const NAMED: usize = 3;
 /// The most kernels of single operators that are listed for a device.
 const LISTED: usize = 10;
 
-pub(crate) fn run(path: &Path, json: bool) -> Result<()> {
+pub(crate) fn run(path: &Path, json: bool, out: &mut Output) -> Result<()> {
     let profile = Profile::read(path)?;
-    let (advice, mut out) = (profile.advice(), io::BufWriter::new(io::stdout().lock()));
+    let (advice, mut out) = (profile.advice(), io::BufWriter::new(out));
     if json {
         writeln!(out, "{:#}", json!({"advice": advice, "fallbacks": profile.fallbacks}))?;
         return Ok(out.flush()?);

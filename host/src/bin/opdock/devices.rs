@@ -7,6 +7,7 @@ use opdock::{Device, Error, Plugin, Runtime};
 use serde::Serialize;
 
 use crate::Target;
+use crate::streams::Output;
 
 #[derive(Default, Serialize)]
 struct Listing {
@@ -80,7 +81,7 @@ fn open_all(runtime: &Runtime, plugin: &Plugin) -> Vec<Result<Available, Unavail
     }
 }
 
-pub(crate) fn list(target: &Target, json: bool) -> Result<()> {
+pub(crate) fn list(target: &Target, json: bool, out: &mut Output) -> Result<()> {
     let (runtime, loaded) = target.load(opdock::Runtime::builder())?;
     let refused: Vec<Error> = loaded.into_iter().filter_map(Result::err).collect();
     let mut listing = Listing::default();
@@ -100,16 +101,15 @@ pub(crate) fn list(target: &Target, json: bool) -> Result<()> {
         }
     }
     if json {
-        writeln!(io::stdout(), "{}", serde_json::to_string_pretty(&listing)?)?
+        writeln!(out, "{}", serde_json::to_string_pretty(&listing)?)?
     } else {
-        print(&listing)?
+        print(&listing, out)?
     }
     ensure!(refused.is_empty() && !listing.devices.is_empty(), "what was asked for is unavailable");
     target.check_options(&runtime)
 }
 
-fn print(listing: &Listing) -> io::Result<()> {
-    let mut out = io::stdout().lock();
+fn print(listing: &Listing, out: &mut Output) -> io::Result<()> {
     // A plugin's text must not steer the terminal.
     let plain = |text: &str| text.replace(char::is_control, " ");
     for device in &listing.devices {

@@ -1,17 +1,23 @@
 //! `opdock explain`.
 
-use std::io::{self, Write};
+use std::io::Write;
 
 use anyhow::{Result, anyhow, bail};
 use opdock::{DType, Device, Operator};
+
+use crate::streams::Output;
 
 /// How alike two names are, from 0 to 1, if one is suggested for the other.
 const ALIKE: f64 = 0.6;
 const SUGGESTIONS: usize = 5;
 
-pub(crate) fn run(device: &Device, name: &str, dtype: Option<DType>) -> Result<()> {
+pub(crate) fn run(
+    device: &Device,
+    name: &str,
+    dtype: Option<DType>,
+    out: &mut Output,
+) -> Result<()> {
     let (operator, others) = resolve(device, name)?;
-    let mut out = io::stdout().lock();
     writeln!(out, "{}", device.explain(operator, dtype)?)?;
     if !others.is_empty() {
         writeln!(out, "\nOther overloads: {}", others.join(", "))?;

@@ -6,16 +6,17 @@ mod devices;
 mod explain;
 mod new;
 mod ops;
+mod streams;
 mod tune;
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, Parser, Subcommand};
 use opdock::certificate::Certificate;
-use opdock::{DType, Device, Runtime, RuntimeBuilder};
+use opdock::{DType, Device, Error, Runtime, RuntimeBuilder};
 use regex::Regex;
 
 /// Inspects, calls and times tensor devices. Plugins also load from OPDOCK_PLUGIN_PATH, and
@@ -123,6 +124,8 @@ type Loaded = opdock::Result<Vec<opdock::Plugin>>;
 
 impl Target {
     fn runtime(&self, mut builder: RuntimeBuilder) -> Result<Runtime> {
+        // The builder has opened the profile's file by now, which may be `/dev/stdout`.
+        streams::divert_output()?;
         for option in &self.options {
             let pair = option.split_once('=');
             let (key, value) =
@@ -150,11 +153,11 @@ impl Target {
         let runtime = self.runtime(builder)?;
         runtime.load_from_env();
         let load = |path: &PathBuf| {
-            if path.is_dir() {
-                runtime.load_folder(path)
-            } else {
-                runtime.load(path).map(|plugin| vec![plugin])
+            if !path.is_dir() {
+                return runtime.load(path).map(|plugin| vec![plugin]);
             }
+            let plugins = Some(runtime.load_folder(path)?).filter(|plugins| !plugins.is_empty());
+            plugins.ok_or_else(|| Error::load(path, "the folder has no usable plugin"))
         };
         let loaded = self.plugins.iter().map(load).collect();
         Ok((runtime, loaded))
@@ -180,17 +183,23 @@ fn run(Cli { command, target }: Cli) -> Result<()> {
     let matching = |pattern: Option<Regex>| {
         move |name: &str| pattern.as_ref().is_none_or(|pattern| pattern.is_match(name))
     };
+    let out = &mut streams::output()?;
     match command {
-        Command::Devices { json } => devices::list(&target, json),
-        Command::Ops { pattern, json } => ops::list(&target.open()?, matching(pattern), json),
-        Command::Explain { operator, dtype } => explain::run(&target.open()?, &operator, dtype),
-        Command::Advise { profile, json } => advise::run(&profile, json),
-        Command::Call => {
-            Ok(opdock::wire::serve(&target.open()?, io::stdin().lock(), io::stdout())?)
+        Command::Devices { json } => devices::list(&target, json, out),
+        Command::Ops { pattern, json } => ops::list(&target.open()?, matching(pattern), json, out),
+        Command::Explain { operator, dtype } => {
+            explain::run(&target.open()?, &operator, dtype, out)
         }
-        Command::Bench { pattern, json } => bench::run(&target.open()?, matching(pattern), json),
-        Command::Tune { json } => tune::run(&target.open()?, json),
-        Command::New { name, lang } => new::create(&name, lang),
+        Command::Advise { profile, json } => advise::run(&profile, json, out),
+        Command::Call => {
+            let calls = streams::take_input()?;
+            Ok(opdock::wire::serve(&target.open()?, calls, out.get_mut())?)
+        }
+        Command::Bench { pattern, json } => {
+            bench::run(&target.open()?, matching(pattern), json, out)
+        }
+        Command::Tune { json } => tune::run(&target.open()?, json, out),
+        Command::New { name, lang } => new::create(&name, lang, out),
     }
 }
 
@@ -209,7 +218,7 @@ fn main() -> ExitCode {
             ExitCode::SUCCESS
         }
         Err(error) => {
-            eprintln!("error: {error:#}");
+            _ = writeln!(io::stderr(), "error: {error:#}");
             ExitCode::FAILURE
         }
     }

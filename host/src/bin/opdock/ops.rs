@@ -6,13 +6,20 @@ use anyhow::{Result, ensure};
 use opdock::{DType, Device, Operator, Route};
 use serde_json::{Map, json};
 
-pub(crate) fn list(device: &Device, wanted: impl Fn(&str) -> bool, json: bool) -> Result<()> {
+use crate::streams::Output;
+
+pub(crate) fn list(
+    device: &Device,
+    wanted: impl Fn(&str) -> bool,
+    json: bool,
+    out: &mut Output,
+) -> Result<()> {
     let mut operators: Vec<&Operator> =
         device.operators().into_iter().filter(|operator| wanted(operator.name())).collect();
     ensure!(!operators.is_empty(), "no operator matches the pattern");
     operators.sort_by_key(|operator| operator.name());
     let rows = operators.iter().zip(device.routes(operators.iter().copied(), DType::ALL)?);
-    let mut out = io::BufWriter::new(io::stdout().lock());
+    let mut out = io::BufWriter::new(out);
     if json {
         let rows = rows.map(|(operator, routes)| {
             let routes = DType::ALL.iter().zip(routes).filter_map(|(dtype, route)| Some((dtype.name().into(), route?.name().into())));

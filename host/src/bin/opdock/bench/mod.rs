@@ -4,12 +4,14 @@ mod optimizers;
 mod workloads;
 
 use std::hint::black_box;
-use std::io::{self, Write};
+use std::io::Write;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use opdock::Device;
 use serde_json::Map;
+
+use crate::streams::Output;
 
 /// One step of a workload, which ends by synchronizing with its results still alive.
 type Step = Box<dyn FnMut() -> opdock::Result<()>>;
@@ -44,20 +46,25 @@ fn median_seconds(mut step: Step) -> opdock::Result<f64> {
     Ok(samples[SAMPLES / 2])
 }
 
-pub(crate) fn run(device: &Device, wanted: impl Fn(&str) -> bool, json: bool) -> Result<()> {
+pub(crate) fn run(
+    device: &Device,
+    wanted: impl Fn(&str) -> bool,
+    json: bool,
+    out: &mut Output,
+) -> Result<()> {
     let mut medians = Map::new();
     for (name, prepare) in workloads::all()?.into_iter().filter(|(name, _)| wanted(name)) {
         let seconds =
             prepare(device).and_then(median_seconds).with_context(|| format!("workload {name}"))?;
         device.empty_pool();
         if !json {
-            writeln!(io::stdout(), "{name:<28} {:>14.3} µs", seconds * 1e6)?;
+            writeln!(out, "{name:<28} {:>14.3} µs", seconds * 1e6)?;
         }
         medians.insert(name, seconds.into());
     }
     ensure!(!medians.is_empty(), "no workload matches the pattern");
     if json {
-        writeln!(io::stdout(), "{:#}", serde_json::Value::Object(medians))?;
+        writeln!(out, "{:#}", serde_json::Value::Object(medians))?;
     }
     Ok(())
 }

@@ -1,10 +1,13 @@
 //! `opdock new`. The project carries its own copy of the SDK, so it needs no registry for that.
 
 use std::fs;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use opdock_plugin::abi;
+
+use crate::streams::Output;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub(crate) enum Language {
@@ -17,7 +20,7 @@ const RESERVED: [&str; 3] = ["reference", "plugin", "abi"];
 
 type Files = Vec<(PathBuf, Vec<u8>)>;
 
-pub(crate) fn create(folder: &Path, language: Language) -> Result<()> {
+pub(crate) fn create(folder: &Path, language: Language, out: &mut Output) -> Result<()> {
     let name = folder.file_name().and_then(|name| name.to_str()).unwrap_or_default();
     let well_formed = name.starts_with(|c: char| c.is_ascii_alphabetic())
         && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
@@ -31,17 +34,23 @@ pub(crate) fn create(folder: &Path, language: Language) -> Result<()> {
         }
         Language::C => (c_project(name, &library), "make", library),
     };
-    // This refuses a folder that exists, so nothing is ever overwritten.
-    fs::create_dir(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    for (path, content) in files {
-        let path = folder.join(path);
-        let written =
-            fs::create_dir_all(path.with_file_name("")).and_then(|()| fs::write(&path, content));
-        written.with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    println!("Created the driver {name}. To build and certify it:\n");
-    println!("    cd {}\n    {build}\n    conformance {built}", folder.display());
+    write(folder, files).with_context(|| format!("cannot create {}", folder.display()))?;
+    writeln!(out, "Created the driver {name}. To build and certify it:\n")?;
+    writeln!(out, "    cd {}\n    {build}\n    conformance {built}", folder.display())?;
     Ok(())
+}
+
+/// Creates the folder with all its files, or not at all.
+fn write(folder: &Path, files: Files) -> io::Result<()> {
+    let draft = tempfile::tempdir_in(std::path::absolute(folder)?.with_file_name(""))?;
+    for (path, content) in files {
+        let path = draft.path().join(path);
+        fs::create_dir_all(path.with_file_name(""))?;
+        opdock_base::replace_file(path, content)?;
+    }
+    // This refuses a folder that exists, so nothing is ever overwritten.
+    fs::create_dir(folder)?;
+    fs::rename(draft.path(), folder)
 }
 
 fn file(path: &str, content: impl Into<Vec<u8>>) -> (PathBuf, Vec<u8>) {
