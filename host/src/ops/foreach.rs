@@ -82,7 +82,7 @@ pub(super) fn define(table: &mut Table, entry: &'static Entry) {
     for (overload, arguments) in forms {
         let base = entry.schema.split_name().0;
         let (namespace, base) = base.split_at(base.rfind(':').map_or(0, |colon| colon + 1));
-        let name = format!("{namespace}_foreach_{base}{overload}").leak();
+        let name = &*format!("{namespace}_foreach_{base}{overload}").leak();
         let schema = Schema { name, arguments, returns: "Tensor[]" };
         let in_place = schema.arguments[0].list.map(|_| schema.in_place(None));
         for schema in [schema].into_iter().chain(in_place) {

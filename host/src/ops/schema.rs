@@ -6,19 +6,20 @@ use opdock_base::{ensure, invalid};
 
 use crate::{Result, Scalar, Value};
 
+/// Its text is borrowed only while a custom operator's schema is checked, before it is kept for good.
 #[derive(Clone)]
-pub(crate) struct Schema {
-    pub(crate) name: &'static str,
-    pub(crate) arguments: Vec<Argument>,
-    pub(crate) returns: &'static str,
+pub(crate) struct Schema<Text = &'static str> {
+    pub(crate) name: Text,
+    pub(crate) arguments: Vec<Argument<Text>>,
+    pub(crate) returns: Text,
 }
 
 #[derive(Clone)]
-pub(crate) struct Argument {
-    pub(crate) name: &'static str,
+pub(crate) struct Argument<Text = &'static str> {
+    pub(crate) name: Text,
     pub(crate) kind: Kind,
     /// As written, such as `Tensor(a!)[]`.
-    pub(crate) ty: &'static str,
+    pub(crate) ty: Text,
     /// A list, with the length to which a single integer is repeated (0 for none).
     pub(crate) list: Option<usize>,
     optional: bool,
@@ -26,7 +27,7 @@ pub(crate) struct Argument {
     pub(crate) mutated: bool,
     keyword_only: bool,
     /// As written, and as a value.
-    default: Option<(&'static str, Value)>,
+    default: Option<(Text, Value)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,14 +45,19 @@ pub(crate) enum Kind {
     Unsupported,
 }
 
-/// Splits at the commas that no bracket encloses.
+/// Splits at the commas that no bracket or quote encloses. A stray comma gives an empty part.
 pub(crate) fn split_list(text: &str) -> impl Iterator<Item = &str> {
-    let mut depth = 0;
+    let (mut depth, mut quoted, is_empty) = (0, false, text.trim().is_empty());
     let parts = text.split(move |c| {
-        depth += i32::from(matches!(c, '(' | '[')) - i32::from(matches!(c, ')' | ']'));
-        c == ',' && depth == 0
+        match c {
+            '"' => quoted = !quoted,
+            '(' | '[' if !quoted => depth += 1,
+            ')' | ']' if !quoted => depth -= 1,
+            _ => {}
+        }
+        c == ',' && depth == 0 && !quoted
     });
-    parts.map(str::trim).filter(|part| !part.is_empty())
+    parts.map(str::trim).filter(move |_| !is_empty)
 }
 
 fn parse_default(text: &str) -> Option<Value> {
@@ -59,10 +65,12 @@ fn parse_default(text: &str) -> Option<Value> {
         "None" => Value::None,
         "long" => crate::DType::I64.into(),
         "True" | "False" => (text == "True").into(),
-        _ if text.starts_with('"') => text[1..].strip_suffix('"')?.into(),
+        _ if text.starts_with('"') => {
+            text[1..].strip_suffix('"').filter(|inner| !inner.contains('"'))?.into()
+        }
         _ if text.starts_with('[') => {
-            let items = text[1..].strip_suffix(']').filter(|items| !items.contains('['))?;
-            split_list(items).map(parse_default).collect::<Option<_>>()?
+            let item = |text: &str| if text.starts_with('[') { None } else { parse_default(text) };
+            split_list(text[1..].strip_suffix(']')?).map(item).collect::<Option<_>>()?
         }
         _ => text
             .parse::<i64>()
@@ -72,8 +80,8 @@ fn parse_default(text: &str) -> Option<Value> {
     })
 }
 
-impl Schema {
-    pub(crate) fn parse(text: &'static str) -> Result<Self> {
+impl<'a> Schema<&'a str> {
+    pub(crate) fn parse(text: &'a str) -> Result<Self> {
         let parts =
             text.split_once('(').and_then(|(name, rest)| Some((name, rest.rsplit_once(") -> ")?)));
         let (name, (list, returns)) =
@@ -93,7 +101,7 @@ impl Schema {
     }
 
     /// The name without its overload, and the overload with its dot.
-    pub(crate) fn split_name(&self) -> (&'static str, &'static str) {
+    pub(crate) fn split_name(&self) -> (&'a str, &'a str) {
         self.name.split_at(self.name.find('.').unwrap_or(self.name.len()))
     }
 
@@ -140,8 +148,8 @@ impl Schema {
     }
 }
 
-impl Argument {
-    fn parse(text: &'static str, keyword_only: bool) -> Option<Self> {
+impl<'a> Argument<&'a str> {
+    fn parse(text: &'a str, keyword_only: bool) -> Option<Self> {
         let (declaration, default) = match text.split_once('=') {
             Some((declaration, default)) => (
                 declaration.trim_end(),

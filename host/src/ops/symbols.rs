@@ -25,16 +25,21 @@ type Key = (&'static str, usize, bool);
 static TEXTS: LazyLock<Mutex<FxHashSet<&'static str>>> = LazyLock::new(Mutex::default);
 static FORMS: LazyLock<Mutex<FxHashMap<Key, &'static [Operator]>>> = LazyLock::new(Mutex::default);
 
-pub(crate) fn text(text: &str) -> Result<&'static str> {
-    let mut texts = TEXTS.lock();
-    if let Some(known) = texts.get(text) {
-        return Ok(known);
-    }
+pub(crate) fn check_length(text: &str) -> Result<()> {
     let bytes = text.len();
     ensure!(
         bytes <= MAX_TEXT_BYTES,
         "a schema of {bytes} bytes is over the limit of {MAX_TEXT_BYTES}"
     );
+    Ok(())
+}
+
+pub(crate) fn text(text: &str) -> Result<&'static str> {
+    let mut texts = TEXTS.lock();
+    if let Some(known) = texts.get(text) {
+        return Ok(known);
+    }
+    check_length(text)?;
     ensure!(texts.len() < MAX_TEXTS, "this process has reached its limit of {MAX_TEXTS} schemas");
     let leaked = &*text.to_owned().leak();
     texts.insert(leaked);

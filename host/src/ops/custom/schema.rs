@@ -62,8 +62,13 @@ pub(crate) fn parse(text: &str) -> Result<Schema> {
     ensure!(!text.contains(char::is_control), "the schema {text:?} holds a control character");
     let spaced = text.rsplit_once("->").map(|(call, results)| (call.trim(), results.trim()));
     let spaced = spaced.map_or(text.clone(), |(call, results)| format!("{call} -> {results}"));
-    let schema = Schema::parse(symbols::text(&spaced)?)?;
+    symbols::check_length(&spaced)?;
+    // Only a sound schema is kept, so that refused ones do not use up the process's limit.
+    check(&Schema::parse(&spaced)?)?;
+    Schema::parse(symbols::text(&spaced)?)
+}
 
+fn check(schema: &Schema<&str>) -> Result<()> {
     let (name, (base, overload)) = (schema.name, schema.split_name());
     let words = base.split_once("::").map(|(namespace, base)| [namespace, base]);
     ensure!(
@@ -92,11 +97,11 @@ pub(crate) fn parse(text: &str) -> Result<Schema> {
         "{name} must return `()`, new tensors or one `Tensor[]`, not `{}`",
         schema.returns
     );
-    Ok(schema)
+    Ok(())
 }
 
 /// An argument's type as a Rust function's is written, unless it is malformed.
-fn plain_type(argument: &Argument) -> Option<String> {
+fn plain_type(argument: &Argument<&str>) -> Option<String> {
     let ty = argument.ty;
     let (base, mut rest) = ty.split_at(ty.find(['(', '[', '?']).unwrap_or(ty.len()));
     // A custom operator returns no views, so only a mutation is worth an annotation.
@@ -104,11 +109,11 @@ fn plain_type(argument: &Argument) -> Option<String> {
         let (set, after) = annotated.split_once("!)")?;
         rest = (argument.kind == Kind::Tensor && is_identifier(set)).then_some(after)?;
     }
-    let suffix = rest.replace(|c: char| c.is_ascii_digit(), "");
-    let sized =
-        rest.split(['[', ']', '?']).all(|size| size.is_empty() || size.parse::<u8>().is_ok());
-    let known = matches!(suffix.as_str(), "" | "?") && suffix == rest
-        || matches!(suffix.as_str(), "[]" | "[]?" | "?[]") && sized;
+    let suffix = match argument.list {
+        Some(length @ 0..=255) => rest.replace(&format!("[{length}]"), "[]"),
+        _ => rest.to_owned(),
+    };
+    let known = matches!(suffix.as_str(), "" | "?" | "[]" | "[]?" | "?[]");
     known.then(|| match argument.kind {
         Kind::Device if argument.list.is_none() => "Device?".into(),
         _ => format!("{}{suffix}", base.replace("SymInt", "int")),
