@@ -4,14 +4,14 @@ use std::iter::once;
 
 use opdock::certificate::Subject;
 use opdock::internal::testing;
-use opdock::{Bound, DType, KernelInfo};
+use opdock::{DType, KernelInfo};
 use opdock_driver::{Ability, Device, ProgramClaim};
 use opdock_plugin::program::Opcode;
 use opdock_plugin::{Constraint, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Call, PROGRAMS, ROW_PROGRAMS};
-use crate::oracle::{Freedom, Rules};
+use crate::oracle::Rules;
 use crate::{constraints, names};
 
 /// Taken for the memory of a device that declares none.
@@ -155,23 +155,12 @@ impl Description {
     /// The bounds that a call is held to.
     pub(crate) fn rules(&self, call: &Call) -> Rules {
         let declared = self.declared().find(|declared| declared.name == call.kernel());
-        let bound = match call {
-            Call::Kernel { op, .. } if !op.starts_with("core::") => {
-                Some(opdock::Operator::named(op).map_or(Bound::Sums, opdock::Operator::bound))
-            }
-            _ => None,
-        };
         Rules {
-            freedom: match bound {
-                None => Freedom::None,
-                Some(Bound::Exact | Bound::Propagated) => Freedom::Formula,
-                Some(_) => Freedom::Algorithm,
-            },
-            rounds_factors: bound == Some(Bound::RoundedFactors),
             reduced_precision: declared.is_some_and(|declared| declared.reduced_precision),
             flushes_subnormals: self.flushes_subnormals,
             never_contracts: matches!(call, Call::Launch { .. })
                 && self.programs.as_ref().is_some_and(|limits| limits.never_contracts),
+            ..Rules::of(call)
         }
     }
 }

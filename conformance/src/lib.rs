@@ -11,31 +11,32 @@
 //!
 //! [`Suite`] has the options of the `conformance` command.
 //!
-//! To follow a case, read `generate`, `oracle`, `worker`, `judge` and `shrink`, in that order.
+//! To follow a case, read `generate`, the host's `check::oracle`, `worker`, the host's `check::judge`
+//! and `shrink`, in that order.
 
 mod assemble;
-mod case;
 mod constraints;
 mod count;
 mod description;
 mod device;
 mod events;
 mod generate;
-mod judge;
 mod memory;
 mod mirrored;
-mod names;
+mod observe;
 mod opcodes;
-mod oracle;
 mod pinned;
+mod repeat;
 mod report;
 mod run;
 mod saved;
+mod score;
 mod shrink;
 mod suite;
 mod trial;
 mod worker;
 
+use opdock::check::{case, judge, names, oracle};
 use opdock_plugin::Table;
 
 pub use opdock::certificate::{Certificate, Claim, Level};

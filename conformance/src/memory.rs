@@ -7,7 +7,7 @@ use opdock_driver::Ability;
 use serde::{Deserialize, Serialize};
 
 use crate::device::{Attempt, Device};
-use crate::generate::mix;
+use crate::generate::{Depth, mix};
 use crate::mirrored::{Mirrored, copy, range};
 use crate::{events, pinned};
 
@@ -18,6 +18,10 @@ pub(crate) enum Check {
     Sequence,
     /// The same on several threads, which share one open device or have one each.
     Threads,
+    /// Transfers and copies of up to `size` bytes, as long as a model's largest weight.
+    Long,
+    /// `steps` small buffers are alive at once.
+    Many,
     /// Ranges on both sides of byte `size` of one buffer.
     Far,
     /// Buffers of `size` bytes in all are allocated and freed, one at a time.
@@ -56,9 +60,10 @@ pub(crate) struct Scenario {
 pub(crate) fn scenarios(
     claim: &str,
     seed: u64,
-    thorough: bool,
+    depth: Depth,
     can_hold: impl Fn(usize) -> bool,
 ) -> Vec<Scenario> {
+    let Depth { thorough, every } = depth;
     let sizes = [1, 7, 64, 257, 4097, 70_001, 1 << 20 | 3, 9 << 20 | 5];
     let sequences = |check, count: usize| {
         let sizes = sizes.into_iter().cycle().take(if thorough { 5 * count } else { count });
@@ -71,7 +76,13 @@ pub(crate) fn scenarios(
     let (mut all, others): (Vec<_>, _) = match Ability::named(claim) {
         None => {
             let threads = [(Check::Threads, 300, 1500), (Check::Threads, 70_001, 200)];
+            let long = [
+                (Check::Long, (41 << 20) / every + 3, 4),
+                (Check::Long, (depth.budget().min(4.0) * 272e6) as usize | 1, 1),
+            ];
+            let many = (Check::Many, 300, 70_000 / every);
             let sized = sequences(Check::Sequence, 16).chain(threads).chain(far(Check::Far));
+            let sized = sized.chain(long).chain([many]);
             let leak = (Check::Leak, if thorough { 1 << 37 } else { 1 << 31 }, 0);
             (sized.collect(), vec![leak, (Check::Impossible, 1 << 60, 0), (Check::Options, 0, 0)])
         }
@@ -128,6 +139,8 @@ impl Scenario {
                 pinned::sequence(Self { size: WINDOW, ..self }, device, start)?;
             }
             Check::PinnedLimits => pinned::limits(self, device)?,
+            Check::Long => self.long(device)?,
+            Check::Many => self.many(device)?,
             Check::Far => self.far(device)?,
             Check::Leak => self.leak(device)?,
             // The host never asks for more than the largest buffer that a driver declares.
@@ -188,6 +201,34 @@ impl Scenario {
         let opened = opened.context("`open` must ignore an option that it does not know")?;
         Self { size: 100, steps: 20, ..self }.sequence(&opened)?;
         Ok(opened.synchronize()?)
+    }
+
+    fn long(self, device: &Device) -> Result<()> {
+        let random = &mut Rng::with_seed(self.seed);
+        let [source, target] = [(); 2].map(|()| Mirrored::new(device, 0, self.size, random));
+        let (mut source, mut target) = (source?, target?);
+        target.verify(0..self.size)?;
+        for _ in 0..self.steps {
+            let [from, to, margin] = [(); 3].map(|()| random.usize(..=self.size / 64));
+            let length = self.size - from.max(to) - margin;
+            source.write(from..from + length, random)?;
+            source.verify(to..to + length)?;
+            target.copy_from(to, &source, from..from + length)?;
+            target.verify(0..self.size)?;
+        }
+        Ok(())
+    }
+
+    /// Half are replaced while the others live, so that a table of buffers is reused when full.
+    fn many(self, device: &Device) -> Result<()> {
+        let random = &mut Rng::with_seed(self.seed);
+        let mut new = |_| Mirrored::new(device, 0, random.usize(1..=self.size), random);
+        let mut live = (0..self.steps).map(&mut new).collect::<Result<Vec<_>>>()?;
+        for index in (0..self.steps).step_by(2) {
+            live[index] = new(index)?;
+        }
+        let all = live.iter().try_for_each(|buffer| buffer.verify(0..buffer.model.len()));
+        all.with_context(|| format!("with {} buffers alive", self.steps))
     }
 
     fn far(self, device: &Device) -> Result<()> {

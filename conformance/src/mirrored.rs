@@ -68,6 +68,17 @@ impl<'a> Mirrored<'a> {
         Ok(())
     }
 
+    /// Copies a range of another buffer to that offset, if the driver copies.
+    pub(crate) fn copy_from(&mut self, offset: usize, source: &Self, range: Range) -> Result<()> {
+        let (own, device) = (offset..offset + range.len(), self.device);
+        if device.driver.copies()
+            && device.copy(self.place(&own), source.place(&range), range.len())?.is_ok()
+        {
+            self.model[own].copy_from_slice(&source.model[range]);
+        }
+        Ok(())
+    }
+
     pub(crate) fn verify(&self, range: Range) -> Result<()> {
         const GUARD: [u8; 67] = [0xa5; _];
         let mut target = [&GUARD, &vec![GUARD[0]; range.len()][..], &GUARD].concat();

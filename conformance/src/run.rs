@@ -1,35 +1,44 @@
-//! Shares the batches among workers, and keeps the score.
+//! Shares the batches among workers, and runs them.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::Instant;
 
 use anyhow::{Result, bail};
 use indicatif::{ProgressBar, ProgressStyle};
 use opdock::DType;
-use opdock::certificate::{Certificate, Claim, Level, MEMORY};
+use opdock::certificate::MEMORY;
 use opdock::internal::testing;
 use parking_lot::Mutex;
 
 use crate::case::{PROGRAMS, ROW_PROGRAMS};
 use crate::description::{Declared, Description};
-use crate::generate::{self, Batch, Callee};
+use crate::generate::{self, Batch, Callee, Depth};
 use crate::judge::is_decisive;
 use crate::memory::{self, Check, Scenario};
-use crate::opcodes::Opcodes;
-use crate::oracle::REDUCED_PRECISION;
-use crate::report::{Failure, Report};
+use crate::report::Report;
+use crate::score::{Key, Score};
 use crate::shrink::{self, Failed};
 use crate::trial::{self, FaultKind, Trial, Verdict};
-use crate::worker::{Reply, Request, Routes, Worker};
-use crate::{Suite, saved};
+use crate::worker::{Reply, Request, Worker};
+use crate::{Suite, constraints, saved};
 
 /// The draws that a case gets to be valid and to have something to check.
 const ATTEMPTS: usize = 6;
 /// A batch stops after this many crashes, each of which costs a new process.
 const CRASHES: usize = 3;
 
-/// A kernel's name, and a dtype. A group of slots, such as the memory functions, has none.
-type Key = (String, Option<DType>);
+/// The sides of the tiles that a kernel is tried on if it declines most cases, and the cases that it
+/// must take of one side.
+const TILES: [i64; 6] = [8, 16, 32, 64, 128, 256];
+const PROBES: usize = 8;
+
+/// What a driver did with the cases of one batch.
+#[derive(Default)]
+struct Counts {
+    taken: usize,
+    declined: usize,
+    first_declined: bool,
+}
 
 enum Task<'a> {
     Scenarios(Key, Vec<Scenario>),
@@ -47,17 +56,6 @@ struct Run<'a> {
     progress: ProgressBar,
 }
 
-#[derive(Default)]
-struct Score {
-    claims: BTreeMap<Key, Claim>,
-    failures: Vec<Failure>,
-    /// Why the driver last declined each claim.
-    declines: BTreeMap<Key, String>,
-    opcodes: Opcodes,
-    hung: BTreeSet<String>,
-    routes: Option<Routes>,
-}
-
 pub(crate) fn run(suite: &Suite) -> Result<Report> {
     let mut first = Worker::new(&suite.access);
     let driver = &first.restart()?;
@@ -65,13 +63,13 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
         let name = dtype.map_or(kernel.to_owned(), |dtype| format!("{kernel}/{dtype}"));
         suite.filter.as_ref().is_none_or(|filter| filter.is_match(&name))
     };
+    let depth = Depth { thorough: suite.thorough, every: suite.every };
     let (mut tasks, mut score) = (Vec::new(), Score::default());
     let slots = [MEMORY].into_iter().chain(driver.abilities.iter().map(String::as_str));
     for name in slots.filter(|name| wanted(name, None)) {
-        let scenarios =
-            memory::scenarios(name, suite.seed, suite.thorough, |bytes| driver.can_hold(bytes));
+        let scenarios = memory::scenarios(name, suite.seed, depth, |bytes| driver.can_hold(bytes));
         tasks.push(Task::Scenarios((name.into(), None), scenarios));
-        score.claims.insert((name.into(), None), claim(name, None, None));
+        score.expect((name.into(), None), None);
     }
     let known = |declared: &&Declared| {
         [PROGRAMS, ROW_PROGRAMS].contains(&&*declared.name)
@@ -84,10 +82,7 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
             .map(|&dtype| Some(dtype))
             .filter(|&dtype| wanted(&declared.name, dtype))
         {
-            score.claims.insert(
-                (declared.name.clone(), dtype),
-                claim(&declared.name, dtype, Some(declared)),
-            );
+            score.expect((declared.name.clone(), dtype), Some(declared));
         }
     }
     if score.claims.is_empty() {
@@ -100,7 +95,7 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
             vec![Scenario { check: Check::Count, seed: 0, size, steps: 0 }],
         ));
     }
-    let mut batches = generate::batches(driver, suite.seed, suite.thorough);
+    let mut batches = generate::batches(driver, suite.seed, depth);
     batches.retain(|batch| {
         batch.dtypes.iter().any(|&dtype| wanted(&batch.declared.name, Some(dtype)))
     });
@@ -136,23 +131,9 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
     });
     run.progress.finish_and_clear();
     outcome?;
-    Ok(run.report(
-        driver
-            .declared()
-            .filter(|declared| !known(declared))
-            .map(|declared| declared.name.clone())
-            .collect(),
-    ))
-}
-
-fn claim(kernel: &str, dtype: Option<DType>, declared: Option<&Declared>) -> Claim {
-    let mut claim = Claim::default();
-    (claim.kernel, claim.dtype) = (kernel.to_owned(), dtype.map(|dtype| dtype.to_string()));
-    if let Some(declared) = declared {
-        (claim.variants, claim.reduced_precision) =
-            (declared.variants.clone(), declared.reduced_precision);
-    }
-    claim
+    let untested = driver.declared().filter(|it| !known(it)).map(|it| it.name.clone()).collect();
+    let stopped = run.is_stopped();
+    Ok(run.score.into_inner().report(suite, driver, stopped, untested))
 }
 
 /// The claims that answer for a failed program. Each wide dtype has programs of its own to fail
@@ -195,7 +176,10 @@ impl Run<'_> {
         let keys = std::slice::from_ref(key);
         self.progress.set_message(key.0.clone());
         for &scenario in scenarios.iter().take_while(|_| !self.is_stopped()) {
-            let Some(fault) = self.count(keys, trial::check(worker, scenario)?) else { continue };
+            let verdict = trial::check(worker, scenario)?;
+            let Some(fault) = self.score.lock().count_scenario(key, scenario, verdict) else {
+                continue;
+            };
             let (scenario, fault) = shrink::scenario(worker, scenario, fault)?;
             self.fail(keys, Some(&fault.message));
             let saved = saved::scenario(scenario, &fault.message);
@@ -212,51 +196,84 @@ impl Run<'_> {
     }
 
     fn batch(&self, worker: &mut Worker<'_>, batch: &Batch<'_>) -> Result<()> {
+        let Counts { taken, declined, first_declined } = self.cases(worker, batch)?;
+        // One instruction that the driver declines must not hide those that were packed with it.
+        for part in
+            if first_declined && batch.plan(0).is_none() { batch.parts() } else { Vec::new() }
+        {
+            self.progress.inc_length(part.len().div_ceil(self.suite.every) as u64);
+            self.batch(worker, &part)?;
+        }
+        if declined > taken
+            && batch.declared.constraints.is_empty()
+            && let Some(tiled) = self.find_tiles(worker, batch)?
+        {
+            self.progress.inc_length(batch.len().div_ceil(self.suite.every) as u64);
+            self.cases(worker, &batch.declaring(&tiled))?;
+        }
+        Ok(())
+    }
+
+    /// The constraints that a kernel keeps to without declaring them, if it takes only whole tiles.
+    fn find_tiles(&self, worker: &mut Worker<'_>, batch: &Batch<'_>) -> Result<Option<Declared>> {
+        let Callee::Kernel(operator, _) = batch.callee else { return Ok(None) };
+        for side in TILES {
+            let constraints = constraints::of_tiles(operator, side);
+            let declared = Declared { constraints, ..batch.declared.clone() };
+            let tiled = batch.declaring(&declared);
+            let (mut tried, mut taken) = (0, 0);
+            for trial in (1..tiled.len()).filter_map(|index| self.draw(&tiled, index)).take(PROBES)
+            {
+                tried += 1;
+                taken += usize::from(!matches!(trial.run(worker, 0)?, Verdict::Declined(_)));
+                if taken < tried {
+                    break;
+                }
+            }
+            if tried > 0 && taken == tried {
+                return Ok(Some(declared));
+            }
+        }
+        Ok(None)
+    }
+
+    fn draw(&self, batch: &Batch<'_>, index: usize) -> Option<Trial> {
+        let draw = |attempt| {
+            let trial = Trial::new(batch.draw(index, attempt)?, self.driver);
+            trial
+                .inspect_err(|error| log::debug!("{} {index}: {error:#}", batch.declared.name))
+                .ok()
+        };
+        (0..ATTEMPTS).filter_map(draw).find(|trial| is_decisive(&trial.case, &trial.expectation))
+    }
+
+    fn cases(&self, worker: &mut Worker<'_>, batch: &Batch<'_>) -> Result<Counts> {
         let kernel = &batch.declared.name;
-        let keys: Vec<Key> =
-            batch.dtypes.iter().map(|&dtype| (kernel.clone(), Some(dtype))).collect();
+        let keys = Vec::from_iter(batch.dtypes.iter().map(|&dtype| (kernel.clone(), Some(dtype))));
         self.progress.set_message(kernel.escape_debug().to_string());
-        let (mut at_fault, mut crashes, mut declined) = (None, 0, false);
+        let (mut at_fault, mut crashes, mut counts) = (None::<Vec<Key>>, 0, Counts::default());
         for index in (0..batch.len()).step_by(self.suite.every).take_while(|_| !self.is_stopped()) {
             self.progress.inc(1);
-            if self.score.lock().hung.contains(kernel) {
-                self.each(&keys, |claim| {
-                    _ = claim.fault.get_or_insert_with(|| "cases were left out after a hang".into())
-                });
+            let (is_large, began) = (batch.plan(index).is_some(), Instant::now());
+            if self.score.lock().leaves_out(&keys, is_large) || crashes >= CRASHES {
                 continue;
             }
-            let draw = |attempt| {
-                Trial::new(batch.draw(index, attempt)?, self.driver)
-                    .inspect_err(|error| log::debug!("{kernel} {index}: {error:#}"))
-                    .ok()
-            };
-            let mut trials = (0..ATTEMPTS).filter_map(draw).take_while(|_| crashes < CRASHES);
-            let Some(trial) = trials.find(|trial| is_decisive(&trial.case, &trial.expectation))
-            else {
-                continue;
-            };
+            let Some(trial) = self.draw(batch, index) else { continue };
+            let drawn = began.elapsed();
             for variant in 0..batch.declared.variant_count() {
-                let verdict = match trial.run(worker, variant)? {
-                    Verdict::Passed(_) if !batch.measures_accuracy() => {
-                        Verdict::Passed(Default::default())
-                    }
-                    verdict => verdict,
-                };
+                let verdict = trial.run(worker, variant)?;
                 // Only a host of ABI 1.0 makes such a call, so it earns the kernel nothing.
                 if trial.unmet.is_some() && !matches!(verdict, Verdict::Failed(_)) {
                     continue;
                 }
-                declined |= index == 0 && matches!(verdict, Verdict::Declined(_));
-                if let Callee::Program(program) = &batch.callee {
-                    let taken = !matches!(verdict, Verdict::Declined(_));
-                    self.score.lock().opcodes.note(program, taken);
-                }
-                let Some(fault) = self.count(&keys, verdict) else { continue };
+                let is_declined = matches!(verdict, Verdict::Declined(_));
+                *if is_declined { &mut counts.declined } else { &mut counts.taken } += 1;
+                counts.first_declined |= index == 0 && is_declined;
+                let fault = self.score.lock().count_case(&keys, (batch, &trial), verdict);
+                let Some(fault) = fault else { continue };
                 crashes += usize::from(fault.kind == FaultKind::Crash);
-                if fault.kind == FaultKind::Hang {
-                    self.score.lock().hung.insert(kernel.clone());
-                }
                 match &at_fault {
+                    Some(keys) => self.fail(keys, None),
                     None => {
                         at_fault = Some(self.explain(
                             worker,
@@ -265,17 +282,12 @@ impl Run<'_> {
                             Failed { trial, variant, fault },
                         )?)
                     }
-                    Some(keys) => self.fail(keys, None),
                 }
                 break;
             }
+            log::trace!("{keys:?} {index}: drawn in {drawn:.1?}, done in {:.1?}", began.elapsed());
         }
-        // One instruction that the driver declines must not hide those that were packed with it.
-        for part in if declined { batch.parts() } else { Vec::new() } {
-            self.progress.inc_length(part.len().div_ceil(self.suite.every) as u64);
-            self.batch(worker, &part)?;
-        }
-        Ok(())
+        Ok(counts)
     }
 
     /// Shrinks and saves a batch's first failure, unless its claims have one already, and gives them.
@@ -287,10 +299,7 @@ impl Run<'_> {
         failed: Failed,
     ) -> Result<Vec<Key>> {
         let (kernel, variants) = (&batch.declared.name, &batch.declared.variants);
-        let explained = |keys: &[Key]| {
-            let score = self.score.lock();
-            keys.iter().all(|key| score.claims.get(key).is_some_and(|claim| claim.failed > 0))
-        };
+        let explained = |keys: &[Key]| self.score.lock().have_failed(keys);
         let keys = blamed(kernel, batch.dtypes.clone());
         if explained(&keys) {
             self.fail(&keys, None);
@@ -316,92 +325,8 @@ impl Run<'_> {
         Ok(keys)
     }
 
-    fn each(&self, keys: &[Key], mut update: impl FnMut(&mut Claim)) {
-        let claims = &mut self.score.lock().claims;
-        keys.iter().for_each(|key| claims.get_mut(key).into_iter().for_each(&mut update));
-    }
-
-    /// Counts a verdict, unless it is a fault.
-    fn count(&self, keys: &[Key], verdict: Verdict) -> Option<trial::Fault> {
-        match verdict {
-            Verdict::Passed(accuracy) => self.each(keys, |claim| {
-                claim.passed += 1;
-                // Of a program with several dtypes, nobody can say which one the error is in.
-                if keys.len() == 1 {
-                    claim.worst_ulps = claim.worst_ulps.max(accuracy.ulps);
-                    claim.worst_share = claim.worst_share.max(accuracy.share);
-                }
-            }),
-            Verdict::Declined(reason) => {
-                self.each(keys, |claim| claim.declined += 1);
-                self.score
-                    .lock()
-                    .declines
-                    .extend(keys.iter().map(|key| (key.clone(), reason.clone())));
-            }
-            Verdict::Failed(fault) => return Some(fault),
-        }
-        None
-    }
-
-    /// A failure counts even if the filter leaves its claim out.
     fn fail(&self, keys: &[Key], message: Option<&str>) {
-        let claims = &mut self.score.lock().claims;
-        for key in keys {
-            let claim = claims.entry(key.clone()).or_insert_with(|| claim(&key.0, key.1, None));
-            if claim.failed == 0 {
-                claim.fault = message.map(str::to_owned);
-            }
-            claim.failed += 1;
-        }
+        self.score.lock().fail(keys, message);
         self.stopped.fetch_or(self.suite.fail_fast, Ordering::Relaxed);
-    }
-
-    fn report(self, untested: Vec<String>) -> Report {
-        let (stopped, suite, driver) = (self.is_stopped(), self.suite, self.driver);
-        let Score { mut claims, mut failures, declines, opcodes, routes, .. } =
-            self.score.into_inner();
-        claims.retain(|_, claim| !stopped || claim.passed + claim.failed > 0);
-        for (key, claim) in claims.iter_mut().filter(|(_, claim)| claim.passed == 0) {
-            claim.fault.get_or_insert_with(|| match declines.get(key) {
-                Some(reason) => format!("it declined every case: {reason}"),
-                None => "no case fits: the host never calls it with this dtype, within its limits"
-                    .into(),
-            });
-        }
-        // A sample of the cases may hold none that the driver takes.
-        for (ty, opcode) in opcodes.always_declined().filter(|_| !stopped && suite.every == 1) {
-            if let Some(claim) = claims.get_mut(&(PROGRAMS.into(), Some(ty.dtype()))) {
-                let fault =
-                    format!("it lists {opcode}, but declined every program with it on {ty}");
-                claim.fault.get_or_insert(fault);
-            }
-        }
-        failures.sort_by(|a, b| a.file.cmp(&b.file));
-        let mut certificate = Certificate::new(driver.subject.clone());
-        certificate.suite = env!("CARGO_PKG_VERSION").into();
-        (certificate.seed, certificate.thorough, certificate.every) =
-            (suite.seed, suite.thorough, suite.every);
-        certificate.options.clone_from(&suite.access.target.options);
-        certificate.whole = !stopped && suite.filter.is_none();
-        (certificate.claims, certificate.untested) = (claims.into_values().collect(), untested);
-        let reduced = certificate.claims.iter().any(|claim| claim.reduced_precision);
-        certificate.reduced_precision = reduced.then(|| REDUCED_PRECISION.into());
-        let stays = |routes: &Routes| {
-            routes.iter().flat_map(|row| row.1.iter().flatten()).all(|route| route != "host")
-                && !driver.has_calls_that_never_fit
-        };
-        certificate.level = (certificate.whole && certificate.claims.iter().all(Claim::holds))
-            .then(|| match certificate.claims.iter().all(|claim| claim.dtype.is_none()) {
-                true => Level::Memory,
-                _ if routes.as_ref().is_some_and(stays) => Level::Complete,
-                _ => Level::Partial,
-            });
-        Report {
-            certificate,
-            failures,
-            routes: routes.unwrap_or_default(),
-            dtypes: driver.dtypes.clone(),
-        }
     }
 }

@@ -1,70 +1,48 @@
-//! A failure as a file: one line in the call format, whose further keys say how to run it and what
-//! came of it.
+//! The files of failures: cases with their data, large cases as a seed, and scenarios.
 
 use anyhow::{Context, Result, ensure};
+use opdock::DType;
 use opdock::certificate::MEMORY;
+use opdock::check::saved::{self, VERSION, merged};
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 
-use crate::case::{Block, Call, Case, Code, PROGRAMS};
+use crate::case::{Call, Case, Code, Large};
+use crate::generate::{Outline, drawn};
 use crate::memory::Scenario;
-use crate::oracle::Expected;
+use crate::names::Name;
+use crate::repeat::lengthened;
 use crate::shrink::Failed;
 
-/// The version of the call format.
-const VERSION: u64 = 1;
-
 pub(crate) enum Saved {
-    Case(Case, u32),
+    Case(Box<Case>, u32),
     Scenario(Scenario),
 }
 
-fn extended(mut object: Json, more: Json) -> Json {
-    if let (Some(fields), Json::Object(more)) = (object.as_object_mut(), more) {
-        fields.extend(more);
-    }
-    object
-}
-
 pub(crate) fn scenario(scenario: Scenario, message: &str) -> Json {
-    extended(json!({"version": VERSION, "op": MEMORY, "fault": message}), json!(scenario))
+    merged(json!({"version": VERSION, "op": MEMORY, "fault": message}), json!(scenario))
 }
 
-/// The last call stands where the format has its one call.
 pub(crate) fn case(Failed { trial, variant, fault }: &Failed) -> Json {
-    let (case, expectation) = (&trial.case, &trial.expectation);
-    let (last, before) = case.calls.split_last().expect("a trial has a call");
-    let listing =
-        if let Call::Launch { program, .. } = last { Some(program.to_string()) } else { None };
-    let result = |block: &Block| json!({"dtype": block.elements.dtype.name(), "shape": block.shape, "data": block.elements.data()});
-    let expected = json!({
-        "storages": Json::from_iter(expectation.storages.iter().map(|expected| expected.values().data())),
-        "results": Json::from_iter(expectation.sized.iter().flatten().map(|Expected { block, .. }| result(block))),
-    });
-    let actual = fault.observation.as_ref().map(|actual| json!({
-        "storages": Json::from_iter(actual.storages.iter().map(|storage| storage.as_ref().map(|storage| storage.data()))),
-        "results": Json::from_iter(actual.sized.iter().flatten().map(result)),
-    }));
-    let call =
-        extended(json!({"version": VERSION, "op": PROGRAMS, "fault": fault.message}), json!(last));
-    let mut saved = extended(
-        call,
-        json!({
-            "listing": listing.as_ref().map(|text| text.lines().collect::<Vec<_>>()),
-            "storages": case.storages,
-            "before": (!before.is_empty()).then_some(before),
-            "release": case.release.then_some(true),
-            "threads": (case.threads > 0).then_some(case.threads),
-            "tiles": (case.tiles > 0).then_some(case.tiles),
-            "variant": variant,
-            "expected": expected,
-            "actual": actual,
-        }),
-    );
-    if let Some(fields) = saved.as_object_mut() {
-        fields.retain(|_, value| !value.is_null());
-    }
-    saved
+    let Some(Large { call, rewrite, seed: Some(seed) }) = &trial.case.large else {
+        let found = fault.observation.as_ref();
+        return saved::case(&trial.case, (*variant, &fault.message), &trial.expectation, found);
+    };
+    let dtypes = Vec::from_iter(trial.case.storages.iter().map(|storage| Name(storage.dtype)));
+    let rest = json!({"dtypes": dtypes, "seed": seed, "rewrite": rewrite});
+    merged(saved::head(call, *variant, &fault.message), rest)
+}
+
+/// The large case that a file gives by its seed.
+fn redrawn(call: Call, json: &Json) -> Result<Case> {
+    let dtypes = Vec::<Name<DType>>::deserialize(&json["dtypes"])?.into_iter().map(|it| it.0);
+    let outline = Outline { call, dtypes: dtypes.collect() };
+    outline.check()?;
+    let mut case =
+        drawn(outline, u64::deserialize(&json["seed"])?).context("its data cannot be drawn")?;
+    case.large.as_mut().expect("it is drawn large").rewrite =
+        Option::deserialize(&json["rewrite"])?;
+    Ok(case)
 }
 
 impl Saved {
@@ -82,11 +60,19 @@ impl Saved {
         }
         // A call that fits neither form gives no cause, so a program is checked by itself first.
         Option::<Code>::deserialize(&json["program"])?;
+        let call = Call::deserialize(&json).ok().context(
+            "it has no kernel call with `args` and `outputs`, and no program with `groups`",
+        )?;
+        let variant = Option::deserialize(&json["variant"])?.unwrap_or(0);
+        if !json["dtypes"].is_null() {
+            return Ok(Self::Case(redrawn(call, &json)?.into(), variant));
+        }
         let mut case = Case::deserialize(&json)?;
         case.calls = Option::deserialize(&json["before"])?.unwrap_or_default();
-        case.calls.push(Call::deserialize(&json).ok().context(
-            "it has no kernel call with `args` and `outputs`, and no program with `groups`",
-        )?);
-        Ok(Self::Case(case, Option::deserialize(&json["variant"])?.unwrap_or(0)))
+        case.calls.push(call);
+        if let Some(tiles @ 1..) = Option::deserialize(&json["tiles"])? {
+            case.large = lengthened(&case, tiles);
+        }
+        Ok(Self::Case(case.into(), variant))
     }
 }

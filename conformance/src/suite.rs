@@ -17,7 +17,7 @@ use crate::trial::{self, Trial, Verdict};
 use crate::worker::{self, Access, Target, Worker};
 
 /// The default folder for failing cases.
-pub(crate) const FAILURES: &str = "conformance-failures";
+pub(crate) const FAILURES: &str = opdock::check::saved::FOLDER;
 /// The variable that makes [`certify`](crate::certify) replay a file.
 pub(crate) const REPLAY: &str = "OPDOCK_REPLAY";
 
@@ -213,12 +213,12 @@ impl Suite {
                             .any(|own| own.name == kernel && variant < own.variant_count());
                         ensure!(claimed, "the driver does not claim variant {variant} of {kernel}");
                     }
-                    Trial::new(case, &driver).with_context(unusable)?.run(&mut worker, variant)?
+                    Trial::new(*case, &driver).with_context(unusable)?.run(&mut worker, variant)?
                 }
             };
             Ok(match verdict {
                 Verdict::Passed(_) => Replay::Passed,
-                Verdict::Declined(reason) => Replay::Declined(reason),
+                Verdict::Declined(reason) | Verdict::Exhausted(reason) => Replay::Declined(reason),
                 Verdict::Failed(fault) => Replay::Failed(fault.message),
             })
         })

@@ -1,8 +1,10 @@
 //! One case on one variant, from the request to the verdict.
 
 use std::borrow::Cow;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
+use opdock::check::work;
 use opdock_plugin::Constraint;
 
 use crate::case::{Case, Observation};
@@ -13,9 +15,14 @@ use crate::memory::Scenario;
 use crate::oracle::{self, Expectation};
 use crate::worker::{Reply, Request, Worker};
 
+/// For each so much [work](Trial::work), a case gets the timeout once more. A slow kernel is no hang.
+const WORK_IN_A_TIMEOUT: f64 = 1e9;
+
 pub(crate) enum Verdict {
     Passed(Accuracy),
     Declined(String),
+    /// The device has too little memory for it.
+    Exhausted(String),
     Failed(Fault),
 }
 
@@ -49,13 +56,34 @@ impl Trial {
     }
 
     pub(crate) fn run(&self, worker: &mut Worker<'_>, variant: u32) -> Result<Verdict> {
-        let reply = worker.ask(&Request::Run(Cow::Borrowed(&self.case), variant))?;
+        let extra = worker.timeout().as_secs_f64() * self.work() / WORK_IN_A_TIMEOUT;
+        let extra = Duration::try_from_secs_f64(extra).unwrap_or(Duration::MAX);
+        let reply =
+            worker.ask_patiently(&Request::Run(Cow::Borrowed(&self.case), variant), extra)?;
         let mut verdict =
             verdict(reply, |observation| judge(&self.case, &self.expectation, observation));
-        if let (Verdict::Failed(fault), Some(unmet)) = (&mut verdict, self.unmet) {
-            fault.message += &format!("; it needs {unmet}, so it should have declined this call");
+        if let Verdict::Failed(Fault { message, .. }) = &mut verdict {
+            if let Some(large) = &self.case.large {
+                let again =
+                    large.rewrite.map_or("", |_| ", run again after its inputs were rewritten");
+                *message = format!("in {}{again}: {message}", self.operands());
+            }
+            if let Some(unmet) = self.unmet {
+                *message += &format!("; it needs {unmet}, so it should have declined this call");
+            }
         }
         Ok(verdict)
+    }
+
+    /// Its multiply-adds and the elements of its operands, in one number to compare cases by.
+    pub(crate) fn work(&self) -> f64 {
+        let own = |call| work::products(call).unwrap_or(0.0) + 10.0 * work::elements(call);
+        self.case.given().iter().map(own).sum()
+    }
+
+    /// The dtypes and shapes of its first operands.
+    pub(crate) fn operands(&self) -> String {
+        self.case.given()[0].describe(&self.case.storages)
     }
 }
 
@@ -80,6 +108,7 @@ fn verdict(reply: Reply, judge: impl Fn(&Observation) -> Result<Accuracy, String
             Verdict::Passed(worst)
         }
         Reply::Declined(reason) => Verdict::Declined(reason),
+        Reply::Exhausted(reason) => Verdict::Exhausted(reason),
         Reply::Failed(reason) => failed(FaultKind::Error, reason, None),
         Reply::Lost { reason, hung } => {
             failed(if hung { FaultKind::Hang } else { FaultKind::Crash }, reason, None)

@@ -13,8 +13,8 @@ use sha2::{Digest, Sha256};
 use crate::ops::device::Allowed;
 use crate::{DType, Device, Error, Result, Runtime};
 
-/// The version of the format.
-const VERSION: u64 = 1;
+/// The version of the format. Version 1 has no date, shortfalls or largest sizes.
+const VERSION: u64 = 2;
 
 /// The name that stands for the memory functions among the kernels.
 pub const MEMORY: &str = "memory";
@@ -27,11 +27,14 @@ pub struct Certificate {
     pub version: u64,
     /// The version of the suite.
     pub suite: String,
+    /// The day of the run in UTC, as `2026-12-31`.
+    #[serde(default)]
+    pub date: Option<String>,
     /// Decides every case.
     pub seed: u64,
     /// The slow and the huge cases ran too.
     pub thorough: bool,
-    /// One case in this many ran.
+    /// One case in this many ran. Unless that is all, it vouches for no kernel.
     pub every: usize,
     /// No filter or early stop left a claim out.
     pub whole: bool,
@@ -40,8 +43,11 @@ pub struct Certificate {
     /// The vendor's options that the device was opened with.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub options: BTreeMap<String, String>,
-    /// The level that it reached, if the run was whole and nothing failed.
+    /// The level that it reached, if every case ran and nothing failed.
     pub level: Option<Level>,
+    /// Why the level is [`Partial`](Level::Partial), in words.
+    #[serde(default)]
+    pub shortfalls: Vec<String>,
     /// The bounds of the claims that declare reduced precision, if any does.
     pub reduced_precision: Option<String>,
     /// The memory functions, each optional group of slots, and each kernel and dtype.
@@ -104,6 +110,9 @@ pub struct Claim {
     pub worst_ulps: f64,
     /// The largest share of its bound that a passed result used, from 0 to 1.
     pub worst_share: f64,
+    /// The first operands of the largest case that passed, in words.
+    #[serde(default)]
+    pub largest: Option<String>,
     /// Why it is not certified, if it is not.
     pub fault: Option<String>,
 }
@@ -163,7 +172,11 @@ impl Certificate {
                 path,
                 format_args!("it has version {version}, and this release reads up to {VERSION}"),
             )),
-            _ => serde_json::from_value(json).map_err(malformed),
+            _ => {
+                let read: Self = serde_json::from_value(json).map_err(malformed)?;
+                // Version 1 gave a sampled run a level.
+                Ok(Self { level: read.level.filter(|_| read.every <= 1), ..read })
+            }
         }
     }
 
@@ -205,7 +218,7 @@ impl Runtime {
     /// The certificate stays with the plugin, and holds for every device of it that is or will be open.
     ///
     /// It refuses another file, other hardware, another version of the software beneath the driver,
-    /// a run that left claims out, and a driver whose memory functions failed.
+    /// a run that left claims or cases out, and a driver whose memory functions failed.
     pub fn load_certified(
         &self,
         plugin: impl AsRef<Path>,
@@ -216,6 +229,11 @@ impl Runtime {
             return Err(Error::load(path, "its SHA-256 is not the one in the certificate"));
         } else if !certificate.whole {
             return Err(Error::load(path, "its certificate is of a run that left claims out"));
+        } else if let every @ 2.. = certificate.every {
+            let reason = format!(
+                "its certificate is of a run of one case in {every}, which vouches for no kernel"
+            );
+            return Err(Error::load(path, reason));
         } else if !certificate.holds(MEMORY, None) {
             return Err(Error::load(path, "its memory functions failed certification"));
         }

@@ -27,6 +27,7 @@
 #![forbid(unsafe_code)]
 
 pub mod certificate;
+pub mod check;
 mod explain;
 #[doc(hidden)]
 pub mod internal;

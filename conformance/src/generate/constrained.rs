@@ -27,7 +27,7 @@ pub(super) fn add_styles(declared: &Declared, styles: &mut Vec<Style>) {
 }
 
 /// The next of them from `extent` up, or else the greatest.
-fn nearest(allowed: &Extents, extent: i64) -> i64 {
+pub(super) fn nearest(allowed: &Extents, extent: i64) -> i64 {
     allowed.round_up(extent).or(allowed.last()).unwrap_or(extent)
 }
 

@@ -194,7 +194,7 @@ impl Draw<'_> {
 }
 
 /// Cuts the reduced extents, the longest last, so that a row has at most `max_row` elements.
-fn shorten_rows(shape: &mut [i64], reduced: u32, max_row: usize) {
+pub(super) fn shorten_rows(shape: &mut [i64], reduced: u32, max_row: usize) {
     let mut dims: Vec<usize> = (0..shape.len()).filter(|dim| reduced >> dim & 1 == 1).collect();
     dims.sort_by_key(|&dim| shape[dim]);
     let mut room = i64::try_from(max_row).unwrap_or(i64::MAX);

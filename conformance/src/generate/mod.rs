@@ -1,7 +1,8 @@
 //! Draws the cases for what a driver claims.
 //!
 //! A [`Batch`] is one kernel in one dtype, or one program. Each of its cases has a [`Style`]: the
-//! styles are swept in a fixed order, and the seed decides the rest.
+//! styles are swept in a fixed order, and the seed decides the rest. Or each has a [`Plan`], and
+//! the size of a real model.
 
 mod constrained;
 mod contraction;
@@ -9,12 +10,15 @@ mod core;
 mod data;
 mod launch;
 mod layout;
+mod models;
 mod operator;
 mod programs;
 mod rows;
 mod sequence;
 mod shape;
 mod sketch;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
@@ -30,10 +34,12 @@ use crate::case::{Case, PROGRAMS, ROW_PROGRAMS};
 use crate::description::{Declared, Description};
 use data::Palette;
 use layout::Arrangement;
+pub(crate) use models::{Outline, Plan, drawn};
 use sequence::Sequence;
 use shape::{Scale, VERY_LONG};
 
 /// What the cases of a batch call.
+#[derive(Clone)]
 pub(crate) enum Callee {
     Kernel(&'static Operator, DType),
     Program(Program),
@@ -44,8 +50,25 @@ pub(crate) struct Batch<'a> {
     pub(crate) callee: Callee,
     /// The claims that its cases count for.
     pub(crate) dtypes: Vec<DType>,
+    /// It has cases of one of these kinds only.
     styles: Vec<Style>,
+    plans: Vec<Plan>,
     seed: u64,
+}
+
+/// How much a run does.
+#[derive(Clone, Copy)]
+pub(crate) struct Depth {
+    pub(crate) thorough: bool,
+    /// It runs one case in this many, for a slow device.
+    pub(crate) every: usize,
+}
+
+impl Depth {
+    /// Its share of the default run's budget for one large case.
+    pub(crate) fn budget(self) -> f64 {
+        (if self.thorough { 8.0 } else { 1.0 }) / (self.every as f64).powi(2)
+    }
 }
 
 /// What a case is about.
@@ -108,15 +131,25 @@ struct Effort {
     tiled: bool,
     /// It also has cases whose rows have about this many elements, the most that the driver takes.
     longest_row: Option<i64>,
+    /// It has large samples, since no model's shapes are known for it.
+    large: bool,
 }
 
-/// The batches for all that a driver claims and this release knows.
-pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Batch<'_>> {
-    let mut batches = Vec::new();
-    let mut add = |declared, callee, dtypes: Vec<DType>, effort, seed| {
+/// The batches for all that a driver claims and this release knows. The small cases come first,
+/// since a fault is easier to read in one.
+pub(crate) fn batches(driver: &Description, seed: u64, depth: Depth) -> Vec<Batch<'_>> {
+    let (mut batches, mut large, thorough) = (Vec::new(), Vec::new(), depth.thorough);
+    let mut add = |declared, callee: Callee, dtypes: Vec<DType>, effort: Effort, seed| {
         let mut styles = styles(driver, effort, &dtypes, thorough, seed);
         constrained::add_styles(declared, &mut styles);
-        batches.push(Batch { declared, callee, dtypes, styles, seed });
+        let plans = match &callee {
+            Callee::Program(program) if !program.has_rows() && !effort.slow => Vec::new(),
+            _ => models::plans(&callee, declared, depth.budget(), seed),
+        };
+        let small = Batch { declared, callee, dtypes, styles, plans: Vec::new(), seed };
+        let (callee, dtypes) = (small.callee.clone(), small.dtypes.clone());
+        large.push(Batch { callee, dtypes, styles: Vec::new(), plans, ..small });
+        batches.push(small);
     };
     for declared in &driver.kernels {
         let Some(operator) = testing::operator_of(&declared.name) else { continue };
@@ -124,7 +157,15 @@ pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Ba
         for (index, &dtype) in declared.dtypes.iter().enumerate() {
             let huge = (pointwise || declared.name.starts_with("core::")) && thorough && index == 0;
             let tiled = pointwise && (thorough || index == 0);
-            let effort = Effort { sweep: 66, operands, slow: true, huge, tiled, longest_row: None };
+            let effort = Effort {
+                sweep: 66,
+                operands,
+                slow: true,
+                huge,
+                tiled,
+                longest_row: None,
+                large: !models::covers(operator),
+            };
             let seed = mix((seed, &declared.name, dtype));
             add(declared, Callee::Kernel(operator, dtype), vec![dtype], effort, seed);
         }
@@ -144,6 +185,7 @@ pub(crate) fn batches(driver: &Description, seed: u64, thorough: bool) -> Vec<Ba
             }
         }
     }
+    batches.extend(large.into_iter().filter(|batch| batch.len() > 0));
     batches
 }
 
@@ -237,6 +279,10 @@ fn styles(
             ..plain
         }));
     }
+    if effort.large {
+        let palettes = [Palette::Small, Palette::Moderate, Palette::Small, Palette::Unit];
+        styles.extend(palettes.map(|palette| Style { scale: Scale::Large, palette, ..plain }));
+    }
     if effort.tiled {
         styles.push(Style { sequence: Sequence::Tiled, scale: Scale::Exactly(4099), ..plain });
     }
@@ -268,7 +314,19 @@ fn numbered(styles: Vec<Style>) -> Vec<Style> {
 
 impl Batch<'_> {
     pub(crate) fn len(&self) -> usize {
-        self.styles.len()
+        self.styles.len() + self.plans.len()
+    }
+
+    /// The plan of a case that has the size of a real model.
+    pub(crate) fn plan(&self, index: usize) -> Option<&Plan> {
+        self.plans.get(index)
+    }
+
+    /// The same cases, for a kernel that declares something else.
+    pub(crate) fn declaring<'d>(&self, declared: &'d Declared) -> Batch<'d> {
+        let (callee, dtypes) = (self.callee.clone(), self.dtypes.clone());
+        let (styles, plans) = (self.styles.clone(), self.plans.clone());
+        Batch { declared, callee, dtypes, styles, plans, seed: self.seed }
     }
 
     /// Whether the distance of its results from the reference's says something of the driver. In a
@@ -291,6 +349,7 @@ impl Batch<'_> {
                 callee: Callee::Program(program),
                 dtypes,
                 styles,
+                plans: Vec::new(),
                 ..*self
             })
         };
@@ -299,12 +358,15 @@ impl Batch<'_> {
 
     /// One attempt at a case. A sample may be invalid, and a later attempt may do better.
     pub(crate) fn draw(&self, index: usize, attempt: usize) -> Option<Case> {
-        self.draw_in(self.styles[index], mix((self.seed, index, attempt)))
+        match self.plan(index) {
+            Some(plan) => (attempt == 0).then(|| plan.draw(&self.callee, self.declared))?,
+            None => self.draw_in(self.styles[index], mix((self.seed, index, attempt))),
+        }
     }
 
     /// A case like that one, but with no extent over `length` by design.
     pub(crate) fn draw_shorter(&self, index: usize, length: i64, attempt: usize) -> Option<Case> {
-        let style = Style { scale: Scale::Exactly(length), ..self.styles[index] };
+        let style = Style { scale: Scale::Exactly(length), ..*self.styles.get(index)? };
         self.draw_in(style, mix((self.seed, index, length, attempt)))
     }
 

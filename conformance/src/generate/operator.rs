@@ -122,6 +122,7 @@ impl Draw<'_> {
             Scale::Small => (self.pick(&[8, 30, 100]), false),
             Scale::Deep | Scale::Solid => (400, false),
             Scale::Tiled => (4000, false),
+            Scale::Large => (self.length(), false),
             _ => (self.length(), true),
         };
         let (seed, random) = (self.random.u64(..), RefCell::new(self.random.fork()));

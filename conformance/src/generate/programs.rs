@@ -30,6 +30,7 @@ pub(super) fn all(limits: &Limits, seed: u64, thorough: bool) -> Vec<(Program, E
                     huge: long && thorough,
                     tiled: long,
                     longest_row: None,
+                    large: false,
                 },
             ));
         }

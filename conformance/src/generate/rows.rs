@@ -39,7 +39,15 @@ pub(super) fn all(
         for program in new.into_iter().filter(Program::is_row_program) {
             let operands = if slow { program.inputs().len() + program.outputs().len() } else { 0 };
             let longest_row = longest.filter(|_| slow);
-            let effort = Effort { sweep, operands, slow, huge: false, tiled: false, longest_row };
+            let effort = Effort {
+                sweep,
+                operands,
+                slow,
+                huge: false,
+                tiled: false,
+                longest_row,
+                large: false,
+            };
             programs.push((program, effort));
         }
     };

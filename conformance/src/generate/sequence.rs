@@ -6,7 +6,8 @@ use opdock_plugin::program::{Instruction, Opcode, Program};
 use serde_json::Value as Json;
 
 use super::Draw;
-use crate::case::{Argument, Call, Case};
+use crate::case::{Call, Case};
+use crate::repeat::lengthened;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Sequence {
@@ -31,7 +32,8 @@ impl Draw<'_> {
         let sequence = self.style.sequence;
         if sequence == Sequence::Tiled {
             let length = call.writes().first().map_or(1, |view| view.numel());
-            return Case { calls: vec![call], tiles: 65_535 * 256 / length + 2, ..self.case };
+            let case = Case { calls: vec![call], ..self.case };
+            return Case { large: lengthened(&case, 65_535 * 256 / length as i64 + 2), ..case };
         } else if sequence == Sequence::Siblings {
             self.case.calls.push(call);
             return self.case;
@@ -71,13 +73,6 @@ impl Draw<'_> {
 
 /// The numbers that a call computes with.
 fn numbers(call: &mut Call) -> Vec<&mut Json> {
-    fn plain(argument: &mut Argument) -> Vec<&mut Json> {
-        match argument {
-            Argument::Plain(json) => vec![json],
-            Argument::List(items) => items.iter_mut().flat_map(plain).collect(),
-            Argument::Tensor(_) => Vec::new(),
-        }
-    }
     match call {
         Call::Launch { groups, .. } => {
             groups.iter_mut().flat_map(|group| &mut group.scalars).collect()
@@ -91,7 +86,7 @@ fn numbers(call: &mut Call) -> Vec<&mut Json> {
                     .any(|at| at.name == name && matches!(at.usage, Use::Number | Use::Operand))
             };
             let all = args.iter_mut().flat_map(|(name, argument)| {
-                plain(argument).into_iter().map(move |json| (name, json))
+                argument.plains_mut().into_iter().map(move |json| (name, json))
             });
             all.filter(|(name, json)| counts(name) || json.is_f64()).map(|(_, json)| json).collect()
         }

@@ -25,6 +25,8 @@ pub(super) enum Scale {
     /// As many dimensions as the kernel takes.
     Deep,
     Long,
+    /// Many elements, which a sample shares among its extents.
+    Large,
     /// One extent is this.
     Exactly(i64),
 }
@@ -45,6 +47,7 @@ impl Draw<'_> {
             Scale::Boundary => self.pick(LENGTHS),
             Scale::Tiled => self.pick(&[17, 32, 33, 64, 67, 130]),
             Scale::Long => self.pick(LONG),
+            Scale::Large => 100_000,
             Scale::Exactly(length) => length,
         }
     }
@@ -57,7 +60,7 @@ impl Draw<'_> {
             Scale::Small => 256,
             Scale::Boundary => 18,
             Scale::Long => 6,
-            Scale::Tiled | Scale::Exactly(_) => 2,
+            Scale::Tiled | Scale::Large | Scale::Exactly(_) => 2,
         };
         let choices: &[i64] = if rank > 4 { &[2, 2, 2, 2, 2, 3] } else { &[1, 2, 2, 3, 4, 5] };
         let mut shape = vec![1; rank];

@@ -19,7 +19,7 @@ fn along(ulps: f64) -> String {
 impl Report {
     /// A self-contained page: the verdict, the claims, their errors, and each operator's route.
     pub fn to_html(&self) -> String {
-        let Certificate { subject, .. } = &self.certificate;
+        let Certificate { subject, shortfalls, .. } = &self.certificate;
         let page = html! {
             (DOCTYPE)
             html lang="en" {
@@ -33,7 +33,9 @@ impl Report {
                 body {
                     h1 { (subject.driver) " " (subject.driver_version) }
                     p.verdict.passed[self.passed()].failed[!self.passed()] { (self.verdict()) }
-                    (self.facts()) (self.faults()) (self.claims()) (self.errors()) (self.operators())
+                    p { (self.meaning()) }
+                    @if !shortfalls.is_empty() { ul { @for shortfall in shortfalls { li { (shortfall) } } } }
+                    (self.facts()) (self.faults()) (self.claims()) (self.sizes()) (self.errors()) (self.operators())
                 }
             }
         };
@@ -42,10 +44,19 @@ impl Report {
 
     fn facts(&self) -> Markup {
         let Certificate {
-            subject, suite, seed, thorough, every, reduced_precision, untested, ..
+            subject,
+            suite,
+            date,
+            seed,
+            thorough,
+            every,
+            reduced_precision,
+            untested,
+            ..
         } = &self.certificate;
         html! {
             dl {
+                @if let Some(date) = date { dt { "Date" } dd { (date) } }
                 dt { "Device" } dd { (subject.index) ": " (subject.description) }
                 @if !subject.runtime_version.is_empty() { dt { "Runtime" } dd { (subject.runtime_version) } }
                 dt { "SHA-256" } dd { @match &subject.sha256 { Some(hash) => code { (hash) }, None => "none: the driver is linked" } }
@@ -84,7 +95,11 @@ impl Report {
         };
         html! {
             h2 { "Claims" }
-            p { "The cases that passed, for each kernel and dtype, over all variants." }
+            p {
+                "A kernel is one operation that the driver says it can do, and each column is a type of number. "
+                "A cell counts the tests that gave the right answer. A declined test is one that the driver "
+                "chose not to run, which is allowed: in use, that work is done in another way."
+            }
             table {
                 thead { tr { th { "kernel" } @for dtype in DType::ALL { th { (dtype) } } th { "variants" } } }
                 @for claims in self.by_kernel() {
@@ -105,6 +120,19 @@ impl Report {
         }
     }
 
+    fn sizes(&self) -> Markup {
+        html! {
+            h2 { "Sizes" }
+            p { "The largest test that each kernel passed, as the type and shape of its first operands. Larger work is untested." }
+            table {
+                thead { tr { th { "claim" } th { "largest call" } } }
+                @for claim in &self.certificate.claims {
+                    @if let Some(largest) = &claim.largest { tr { th { (name(claim)) } td.words { (largest) } } }
+                }
+            }
+        }
+    }
+
     fn errors(&self) -> Markup {
         let inexact: Vec<&Claim> = self
             .certificate
@@ -115,8 +143,10 @@ impl Report {
         html! {
             h2 { "Errors" }
             p {
-                "The largest distance of a passed result from the reference, where the bound is within 64 ULP, "
-                "and the largest share of a bound of over 2 ULP that one used. Of programs, only single steps count."
+                "Computers round, so two right answers may differ slightly, and each test allows for that. "
+                "ULP is the largest difference from the reference that was seen, in steps of the last digit: "
+                "1 is the least that two numbers can differ. The share is how much of the allowance was used: "
+                "anything up to 100% passes. Answers that cancel to almost nothing are left out of the first figure."
             }
             table.plot {
                 thead { tr {

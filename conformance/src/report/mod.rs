@@ -7,7 +7,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 use opdock::DType;
-use opdock::certificate::{Certificate, Claim};
+use opdock::certificate::{Certificate, Claim, Level};
 
 use crate::worker::Routes;
 
@@ -80,13 +80,37 @@ impl Report {
         self.certificate.claims.chunk_by(|a, b| a.kernel == b.kernel)
     }
 
+    /// What the verdict means for someone who has to rely on the driver.
+    fn meaning(&self) -> &'static str {
+        match self.certificate.level {
+            Some(Level::Complete) => {
+                "The driver gave the right answer in every test, at the sizes of real models too, and the device does all of a model's work itself."
+            }
+            Some(Level::Partial) => {
+                "The driver gave the right answer in every test. It leaves some work to the computer's CPU, which is right too, but slower."
+            }
+            Some(_) => {
+                "The device stores data correctly. All computing is done for it by the computer's CPU, which is right but slow."
+            }
+            None if self.passed() => {
+                "Nothing that was tested went wrong, but some tests were left out. Do not rely on this report."
+            }
+            None => {
+                "The driver gave wrong answers, or did not do what it declares. The failures are listed below."
+            }
+        }
+    }
+
     fn verdict(&self) -> String {
         let claims = &self.certificate.claims;
         match (self.certificate.level, claims.iter().filter(|claim| !claim.holds()).count()) {
-            (Some(level), _) => match self.certificate.every {
-                1 => format!("certified: {level}"),
-                every => format!("certified on one case in {every}: {level}"),
-            },
+            (Some(level), _) => format!("certified: {level}"),
+            (None, 0) if self.certificate.every > 1 => {
+                format!(
+                    "passed, but one case in {} ran, which certifies nothing",
+                    self.certificate.every
+                )
+            }
             (None, 0) => "passed, but the run left claims out and certifies nothing".into(),
             (None, failed) => format!("not certified: {failed} of {} claims failed", claims.len()),
         }
@@ -95,13 +119,15 @@ impl Report {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Certificate { subject, seed, claims, untested, .. } = &self.certificate;
+        let Certificate { subject, seed, date, claims, untested, shortfalls, .. } =
+            &self.certificate;
         let (driver, version) = (&subject.driver, &subject.driver_version);
         writeln!(
             f,
-            "{driver}:{} {version}, {}, seed {seed}",
+            "{driver}:{} {version}, {}, seed {seed}, {}",
             subject.index,
-            inert(&subject.description)
+            inert(&subject.description),
+            date.as_deref().unwrap_or_default(),
         )?;
         let width = claims.iter().map(|claim| claim.kernel.len()).max().unwrap_or(0).max(6);
         writeln!(f, "\n{:width$}  passed  failed  declined  worst ULP  dtypes", "kernel")?;
@@ -117,6 +143,16 @@ impl fmt::Display for Report {
             let row =
                 format!("{:width$}  {counts}  {}{precision}", claims[0].kernel, dtypes.join(" "));
             writeln!(f, "{}", row.trim_end())?;
+        }
+        writeln!(f, "\n{:width$}  largest call that passed", "kernel")?;
+        for claims in self.by_kernel() {
+            let usual = claims.iter().find(|claim| claim.dtype.as_deref() == Some("f32"));
+            if let Some(largest) = &usual.unwrap_or(&claims[0]).largest {
+                writeln!(f, "{:width$}  {largest}", claims[0].kernel)?;
+            }
+        }
+        for shortfall in shortfalls {
+            writeln!(f, "\nnot complete: {}", inert(shortfall))?;
         }
         for kernel in untested {
             let why = match opdock::internal::testing::is_custom_name(kernel) {

@@ -8,13 +8,16 @@ use anyhow::Result;
 
 use crate::case::Case;
 use crate::description::Description;
-use crate::generate::{Batch, Callee};
+use crate::generate::{Batch, Callee, Plan};
 use crate::memory::{Check, Scenario};
 use crate::trial::{self, Fault, FaultKind, Trial};
 use crate::worker::Worker;
 
 /// The time that one failure gets. A hang gets none, since each attempt would take a timeout.
 const PATIENCE: Duration = Duration::from_secs(6);
+
+/// The greatest [`weight`] of a case whose data are saved in place of a large call's seed.
+const SHORT: usize = 50_000;
 
 pub(crate) struct Failed {
     pub(crate) trial: Trial,
@@ -48,11 +51,14 @@ pub(crate) fn case(
     (batch, index): (&Batch<'_>, usize),
     mut original: Failed,
 ) -> Result<Failed> {
-    let (kind, variant, deadline) =
-        (original.fault.kind, original.variant, Instant::now() + PATIENCE);
+    let (kind, variant) = (original.fault.kind, original.variant);
     if kind == FaultKind::Hang {
         return Ok(original);
     }
+    if original.trial.case.large.is_some() {
+        original = large(worker, driver, (batch, index), original)?;
+    }
+    let deadline = Instant::now() + PATIENCE;
     let mut attempt = |mut case: Case, lighter_than: usize| -> Result<Option<Failed>> {
         let unclaimed =
             matches!(batch.callee, Callee::Kernel(_, dtype) if !case.dtypes().contains(&dtype));
@@ -74,7 +80,7 @@ pub(crate) fn case(
             best = attempt(case, limit)?;
         }
     }
-    let mut improved = true;
+    let mut improved = best.as_ref().unwrap_or(&original).trial.case.large.is_none();
     while std::mem::take(&mut improved) {
         for step in steps::ALL {
             let mut choice = 0;
@@ -108,6 +114,37 @@ pub(crate) fn case(
     Ok(original)
 }
 
+/// Halves the extents of a large call. A fault that needs no repeats goes on as a plain case.
+fn large(
+    worker: &mut Worker<'_>,
+    driver: &Description,
+    (batch, index): (&Batch<'_>, usize),
+    mut best: Failed,
+) -> Result<Failed> {
+    let (kind, variant, deadline) = (best.fault.kind, best.variant, Instant::now() + 2 * PATIENCE);
+    let mut attempt = |case: Option<Case>| -> Result<Option<Failed>> {
+        let trial = case.filter(|_| Instant::now() < deadline).map(|it| Trial::new(it, driver));
+        let Some(Ok(trial)) = trial else { return Ok(None) };
+        let fault = trial.run(worker, variant)?.fault().filter(|fault| fault.kind == kind);
+        Ok(fault.map(|fault| Failed { trial, variant, fault }))
+    };
+    let settled = |plan: &Plan| plan.settled(&batch.callee, batch.declared);
+    let (mut plan, mut choice) = (batch.plan(index).and_then(settled), 0);
+    // A way that stops failing is not tried again.
+    while let Some(simpler) = plan.as_ref().and_then(|plan| plan.simpler(choice)) {
+        let simpler =
+            settled(&simpler).filter(|it| plan.as_ref().is_some_and(|old| it.is_simpler_than(old)));
+        match attempt(simpler.as_ref().and_then(|it| it.draw(&batch.callee, batch.declared)))? {
+            Some(smaller) => (best, plan) = (smaller, simpler),
+            None => choice += 1,
+        }
+    }
+    let mut alone = Case { large: None, ..best.trial.case.clone() };
+    let is_short = weight(&mut alone) < SHORT;
+    steps::stage(&mut alone, batch.declared);
+    Ok(attempt(is_short.then_some(alone))?.unwrap_or(best))
+}
+
 pub(crate) fn scenario(
     worker: &mut Worker<'_>,
     mut best: Scenario,
@@ -115,7 +152,7 @@ pub(crate) fn scenario(
 ) -> Result<(Scenario, Fault)> {
     let deadline = Instant::now() + PATIENCE;
     while fault.kind != FaultKind::Hang
-        && matches!(best.check, Check::Sequence | Check::Pinned)
+        && matches!(best.check, Check::Sequence | Check::Pinned | Check::Long | Check::Many)
         && Instant::now() < deadline
     {
         let fewer = [best.steps / 2, best.steps * 7 / 8].map(|steps| Scenario { steps, ..best });

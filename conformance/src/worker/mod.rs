@@ -17,10 +17,12 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use child::{serve_if_child, test_name};
 
-use crate::case::{Case, Observation, observe, observe_tiled};
+use crate::case::{Case, Observation};
 use crate::description::Description;
 use crate::device::{Attempt, Device};
 use crate::memory::Scenario;
+use crate::observe::observe;
+use crate::repeat;
 use child::Child;
 
 /// How often each thread runs a case.
@@ -54,6 +56,8 @@ pub(crate) enum Reply {
     Done(Vec<Observation>),
     Routes(Routes),
     Declined(String),
+    /// The device has too little memory for it.
+    Exhausted(String),
     Failed(String),
     /// The process died, or was stopped if it `hung`.
     Lost {
@@ -104,8 +108,8 @@ impl Session {
     }
 
     fn run(&mut self, case: &Case, variant: u32) -> Result<Attempt<Vec<Observation>>> {
-        if case.tiles > 0 {
-            return observe_tiled(case, &self.devices[0], variant);
+        if let Some(large) = &case.large {
+            return repeat::observe(case, large, &self.devices[0], variant);
         } else if case.threads == 0 {
             return Ok(observe(case, &self.devices[0], variant, 0)?.map(|one| vec![one]));
         }
@@ -178,7 +182,7 @@ fn answer(session: &mut Option<Session>, table: Option<&Table>, request: &Reques
             .flat_map(|session| &session.devices)
             .for_each(|device| _ = device.synchronize());
         match error.downcast_ref() {
-            Some(Error::OutOfMemory { .. }) => Reply::Declined(format!("{error:#}")),
+            Some(Error::OutOfMemory { .. }) => Reply::Exhausted(format!("{error:#}")),
             _ => Reply::Failed(format!("{error:#}")),
         }
     })
@@ -215,7 +219,7 @@ impl<'a> Worker<'a> {
         }
         match self.send(&Request::Open(self.access.target.clone()), Duration::ZERO) {
             Reply::Opened(description) => Ok(*description),
-            Reply::Failed(reason) | Reply::Declined(reason) => Err(anyhow!(reason)),
+            Reply::Failed(reason) | Reply::Exhausted(reason) => Err(anyhow!(reason)),
             Reply::Lost { reason, .. } => Err(anyhow!("while the device was opened, {reason}")),
             _ => Err(anyhow!("the child process is out of step")),
         }
@@ -236,6 +240,10 @@ impl<'a> Worker<'a> {
             self.restart()?;
         }
         Ok(self.send(request, extra))
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.access.timeout
     }
 
     /// Closes the device, and says what went wrong in that, if anything did.

@@ -18,6 +18,7 @@
 #![forbid(unsafe_code)]
 
 mod caller;
+mod checker;
 mod counters;
 mod event;
 mod executor;
@@ -37,6 +38,7 @@ mod storage;
 mod submit;
 
 pub use caller::Caller;
+pub use checker::{Checker, Work};
 pub use counters::Counters;
 pub use event::Event;
 pub use executor::{

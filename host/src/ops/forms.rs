@@ -2,6 +2,7 @@
 
 use opdock_base::ensure;
 use opdock_exec::Argument;
+use serde_json::{Value as Json, json};
 
 use super::pointwise::{Checked, Role, Signature, Term};
 use super::router::native;
@@ -39,6 +40,19 @@ pub struct Parameter {
     pub name: &'static str,
     /// What the kernel does with it.
     pub usage: Use,
+    kind: Kind,
+}
+
+impl Parameter {
+    /// As the call format has a value that a kernel is given as a code or as text.
+    pub(crate) fn in_call_format(&self, given: Json) -> Json {
+        let dtype = given.as_u64().and_then(|code| DType::from_code(code.try_into().ok()?));
+        match (self.kind, dtype) {
+            (Kind::DType, Some(dtype)) => json!({"dtype": dtype.name()}),
+            (Kind::MemoryFormat, _) if given.is_string() => json!({"memory_format": given}),
+            _ => given,
+        }
+    }
 }
 
 /// What a kernel does with an argument.
@@ -101,7 +115,7 @@ pub fn form(operator: &Operator) -> Form {
             (_, Kind::Scalar) => Use::Number,
             _ => Use::Option,
         };
-        Parameter { name: argument.name, usage }
+        Parameter { name: argument.name, usage, kind: argument.kind }
     });
     Form {
         pointwise: entry.is_some(),

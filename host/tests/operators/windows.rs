@@ -280,14 +280,11 @@ fn a_transposed_convolution_of_one_tap_still_pads_its_output() -> Result<()> {
         let x = Tensor::from_slice(d, &[1.0_f32, 2.0, 3.0, 4.0, 5.0, 6.0], &[1, 2, 3])?;
         let identity = Tensor::from_slice(d, &[1.0_f32, 0.0, 0.0, 1.0], &[2, 2, 1])?;
         let arguments = values![&x, &identity, Value::None, [1], [0], [2], true, [1], 1];
-        let y = &call(d, "convolution", &arguments)?[0];
+        let y = &call(d, "convolution", arguments)?[0];
         assert_eq!(read(y), [1.0, 2.0, 3.0, 0.0, 4.0, 5.0, 6.0, 0.0]);
         let arguments =
             values![y, x, identity, Value::None, [1], [0], [2], true, [1], 1, [true; 3]];
-        assert_eq!(
-            read(&call(d, "convolution_backward", &arguments)?[1]),
-            [14.0, 32.0, 32.0, 77.0]
-        );
+        assert_eq!(read(&call(d, "convolution_backward", arguments)?[1]), [14.0, 32.0, 32.0, 77.0]);
     }
     Ok(())
 }
@@ -298,6 +295,6 @@ fn without_input_channels_the_bias_still_has_its_gradient() -> Result<()> {
     let [grad, x, w] =
         [[2, 0, 3], [2, 0, 5], [3, 0, 3]].map(|it| Tensor::zeros(d, &it, DType::F32));
     let arguments = values![grad?, x?, w?, [3], [1], [0], [1], false, [0], 1, [true; 3]];
-    assert_eq!(read(&call(d, "convolution_backward", &arguments)?[2]), [0.0; 3]);
+    assert_eq!(read(&call(d, "convolution_backward", arguments)?[2]), [0.0; 3]);
     Ok(())
 }

@@ -18,6 +18,7 @@ use rustc_hash::FxHashSet;
 pub(crate) use programs::{Runnable, lru};
 
 use crate::caller::Caller;
+use crate::checker::Work;
 use crate::counters::Counters;
 use crate::failure::Failures;
 use crate::observer::Launch;
@@ -84,6 +85,22 @@ impl Submitter {
     pub(crate) fn lock(&self) -> Locked<'_> {
         Locked { submitter: self, state: self.state.lock() }
     }
+
+    /// Runs a launch, by way of the checker if there is one.
+    #[inline]
+    fn checked(
+        &self,
+        work: (Work<'_, '_>, u32),
+        stream: &mut Stream,
+        mut launch: impl FnMut(&mut Stream) -> Attempt,
+    ) -> Attempt {
+        match &self.settings.checker {
+            Some(checker) if !self.on_host_route => {
+                checker.launch(self.device(), work, stream, &mut launch)
+            }
+            _ => launch(stream),
+        }
+    }
 }
 
 impl Locked<'_> {
@@ -108,13 +125,18 @@ impl Locked<'_> {
     ) -> Attempt {
         let dtype =
             operands.reads().chain(operands.writes()).next().map_or(DType::F32, View::dtype);
+        let (submitter, work) = (self.submitter, (Work::Kernel(claim, operands), variant));
         self.launched(Launch::Kernel(&claim.info.name, dtype), |locked| {
             locked.submit(
                 caller,
                 operands.reads(),
                 operands.writes(),
                 sized,
-                |stream, allocator| stream.run_kernel((claim.index, variant), operands, allocator),
+                |stream, allocator| {
+                    submitter.checked(work, stream, |stream| {
+                        stream.run_kernel((claim.index, variant), operands, allocator)
+                    })
+                },
             )
         })
     }

@@ -13,6 +13,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::Locked;
 use crate::caller::Caller;
+use crate::checker::Work;
 use crate::fit::{self, Stages};
 use crate::observer::{Activity, Launch};
 use crate::storage::Group;
@@ -112,9 +113,12 @@ impl Locked<'_> {
         let launched = (&**program, prepared, variant);
         let reads = groups.iter().flat_map(|group| group.reads(program));
         let writes = groups.iter().flat_map(|group| group.writes(program));
+        let (submitter, work) = (self.submitter, (Work::Program(program, groups), variant));
         self.launched(Launch::Program(program), |locked| {
             locked.submit(caller, reads, writes, &mut [], |stream, allocator| {
-                stream.launch(launched, groups, claim.info.max_rank, allocator)
+                submitter.checked(work, stream, |stream| {
+                    stream.launch(launched, groups, claim.info.max_rank, allocator)
+                })
             })
         })
     }

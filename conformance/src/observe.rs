@@ -8,27 +8,20 @@ use anyhow::{Context, Result};
 use opdock::internal::testing::{self, KernelResult, Use};
 use opdock::{Operator, Runtime, Tensor};
 use opdock_base::layout::Layout;
-use opdock_driver::{Buffer, KernelOperands};
-use serde::{Deserialize, Serialize};
+use opdock_driver::{Buffer, Group, KernelOperands};
+use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
 
-use super::{Argument, Block, Call, Case, Storage, View, values, with_groups};
+use crate::case::{
+    Argument, Block, Call, Case, Observation, Rewrite, Storage, View, values, with_groups,
+};
 use crate::device::{Attempt, Device, Region, SizedOutput};
 
 /// Holds tensors without data, from whose shapes the operator table says how a kernel is called.
 static META: LazyLock<opdock::Device> =
     LazyLock::new(|| Runtime::new().device("meta").expect("every runtime has it"));
 
-/// What a driver left behind.
-#[derive(PartialEq, Serialize, Deserialize)]
-pub(crate) struct Observation {
-    /// `None` if it was freed.
-    pub(crate) storages: Vec<Option<Storage>>,
-    /// For each call, the results whose size the kernel chose.
-    pub(crate) sized: Vec<Vec<Block>>,
-}
-
 /// The storages of a case on a device, with their gaps.
-struct Uploaded<'a> {
+pub(crate) struct Uploaded<'a> {
     case: &'a Case,
     device: &'a Device,
     buffers: Vec<Buffer>,
@@ -47,7 +40,7 @@ fn pieces(storage: &Storage) -> [(Range<usize>, usize); 2] {
 }
 
 impl<'a> Uploaded<'a> {
-    fn new(case: &'a Case, device: &'a Device) -> Result<Self> {
+    pub(crate) fn new(case: &'a Case, device: &'a Device) -> Result<Self> {
         let upload = |storage: &Storage| {
             anyhow::ensure!(storage.gap.is_none_or(|gap| gap.length >= 0), "a gap is negative");
             let length = storage.place(storage.len() as i64) as usize;
@@ -124,7 +117,7 @@ impl<'a> Uploaded<'a> {
     }
 
     /// Gives the results whose size the kernel chose.
-    fn submit(&self, call: &Call, variant: u32) -> Result<Attempt<Vec<SizedOutput>>> {
+    pub(crate) fn submit(&self, call: &Call, variant: u32) -> Result<Attempt<Vec<SizedOutput>>> {
         match call {
             Call::Launch { program, groups } => {
                 let attempt = with_groups(
@@ -140,6 +133,97 @@ impl<'a> Uploaded<'a> {
             }
         }
     }
+
+    /// What a storage holds now.
+    pub(crate) fn download(&self, index: usize) -> Result<Storage> {
+        download(self.device, &self.case.storages[index], &self.buffers[index])
+    }
+
+    /// It is an error if some elements of a storage without a gap are not as they were.
+    pub(crate) fn check_unchanged(&self, index: usize, elements: Range<usize>) -> Result<()> {
+        const CHUNK: usize = 1 << 20;
+        let (Storage { dtype, bytes, .. }, mut found) = (&self.case.storages[index], Vec::new());
+        let (start, end) = (elements.start * dtype.size(), elements.end * dtype.size());
+        for (offset, before) in (start..).step_by(CHUNK).zip(bytes[start..end].chunks(CHUNK)) {
+            found.resize(before.len(), 0);
+            self.device.download(&self.buffers[index], offset, &mut found)?;
+            if found != before {
+                let same = found.iter().zip(before).take_while(|(a, b)| a == b).count();
+                let element = (offset + same) / dtype.size();
+                anyhow::bail!("element {element} of storage {index} is no output, but was changed");
+            }
+        }
+        Ok(())
+    }
+
+    /// The middle half of each storage of floats that is only read, with its range in bytes. A cache
+    /// that is dropped only for a write at a buffer's start keeps what this held.
+    fn middles(&self) -> impl Iterator<Item = (&Buffer, &Storage, Range<usize>)> {
+        let written = Vec::from_iter(self.case.writes().map(|view| view.storage));
+        let all = self.buffers.iter().zip(&self.case.storages).enumerate();
+        let inputs = all.filter(move |(at, (_, it))| it.dtype.is_float() && !written.contains(at));
+        inputs.map(|(_, (buffer, it))| {
+            (buffer, it, it.len() / 4 * it.dtype.size()..it.len() * 3 / 4 * it.dtype.size())
+        })
+    }
+
+    /// Negates part of each input.
+    pub(crate) fn disturb(&self) -> Result<()> {
+        for (buffer, storage, range) in self.middles() {
+            let (mut bytes, size) = (storage.bytes[range.clone()].to_vec(), storage.dtype.size());
+            bytes.chunks_exact_mut(size).for_each(|element| element[size - 1] ^= 0x80);
+            self.device.upload(buffer, range.start, &bytes)?;
+        }
+        Ok(())
+    }
+
+    /// Undoes [`disturb`](Self::disturb) in that way if the driver can, and puts the outputs back.
+    pub(crate) fn restore(&self, way: Rewrite) -> Result<()> {
+        for (buffer, Storage { dtype, bytes, .. }, range) in self.middles() {
+            let (device, bytes) = (self.device, &bytes[range.clone()]);
+            let attempt = match way {
+                Rewrite::Copy if device.driver.copies() => {
+                    device.copy((buffer, range.start), (&device.store(bytes)?, 0), bytes.len())?
+                }
+                Rewrite::Program if device.driver.claims().programs().is_some() => {
+                    let (source, shape) =
+                        (device.store(bytes)?, [(bytes.len() / dtype.size()) as i64]);
+                    let region = |buffer, offset: usize| {
+                        Region::new(
+                            buffer,
+                            Layout::new(&shape, &[1], (offset / dtype.size()) as i64)?,
+                            *dtype,
+                        )
+                    };
+                    let regions = [region(&source, 0)?, region(buffer, range.start)?];
+                    let load = Instruction::new(Opcode::Input, dtype.loads_as(), &[], 0);
+                    let (input, output) =
+                        (Input::new(InputKind::Tensor, *dtype), Output::new(0, *dtype, None));
+                    let copy = Program::new(vec![load], vec![input], vec![output], 0)?;
+                    let group = Group::new(
+                        &shape,
+                        regions.iter().map(Into::into).collect(),
+                        Default::default(),
+                    );
+                    device.launch(&copy, 0, &[group])?
+                }
+                _ => Err(String::new()),
+            };
+            attempt.or_else(|_| device.upload(buffer, range.start, bytes))?;
+        }
+        for View { storage, .. } in self.case.writes() {
+            self.device.upload(&self.buffers[*storage], 0, &self.case.storages[*storage].bytes)?;
+        }
+        Ok(())
+    }
+}
+
+fn download(device: &Device, storage: &Storage, buffer: &Buffer) -> Result<Storage> {
+    let mut after = Storage::new(storage.dtype, opdock_base::zeroed(storage.bytes.len())?);
+    for (bytes, offset) in pieces(storage) {
+        device.download(buffer, offset, &mut after.bytes[bytes])?;
+    }
+    Ok(after)
 }
 
 /// Runs the calls from `first` on, and then those before it.
@@ -164,14 +248,7 @@ pub(crate) fn observe(
     // The last output comes first, since it is the likeliest to be still in flight.
     let mut storages = Vec::new();
     for (storage, buffer) in case.storages.iter().zip(&buffers).rev() {
-        let download = |buffer| {
-            let mut after = Storage::new(storage.dtype, vec![0; storage.bytes.len()]);
-            for (bytes, offset) in pieces(storage) {
-                device.download(buffer, offset, &mut after.bytes[bytes])?;
-            }
-            anyhow::Ok(after)
-        };
-        storages.push(buffer.as_ref().map(download).transpose()?);
+        storages.push(buffer.as_ref().map(|it| download(device, storage, it)).transpose()?);
     }
     storages.reverse();
     device.synchronize()?;
@@ -181,7 +258,7 @@ pub(crate) fn observe(
         Ok(Block { shape, elements: Storage::new(dtype, bytes) })
     };
     let sized = sized.into_iter().map(|results| results.into_iter().map(block).collect());
-    Ok(Ok(Observation { storages, sized: sized.collect::<Result<_>>()? }))
+    Ok(Ok(Observation { storages, sized: sized.collect::<Result<_>>()?, origins: Vec::new() }))
 }
 
 /// Frees the inputs and the programs, and scribbles on the buffers that take their place. The last

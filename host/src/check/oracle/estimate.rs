@@ -6,15 +6,15 @@ use opdock_plugin::{DType, Type};
 use super::Interval;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Estimate {
+pub struct Estimate {
     /// The reference's value: the bits of an f64, or else an i64.
-    pub(crate) word: u64,
+    pub word: u64,
     /// For an integer or a bool, empty if `word` is the one right value, and else anything.
-    pub(crate) allowed: Interval,
+    pub allowed: Interval,
 }
 
 impl Estimate {
-    pub(crate) fn exact(ty: Type, word: u64) -> Self {
+    pub fn exact(ty: Type, word: u64) -> Self {
         match ty.is_float() {
             true => Self { word, allowed: Interval::point(f64::from_bits(word)) },
             false => Self::integer(word, true),
@@ -30,7 +30,7 @@ impl Estimate {
         Self { allowed: Interval::ANY, ..self }
     }
 
-    pub(crate) fn is_unconstrained(self) -> bool {
+    pub fn is_unconstrained(self) -> bool {
         self.allowed == Interval::ANY
     }
 

@@ -10,9 +10,11 @@ use opdock_plugin::DType;
 use opdock_plugin::program::Opcode::{self, *};
 
 use super::{Estimate, Format, Interval};
+use crate::check::case::Call;
+use crate::{Bound, Operator};
 
 /// What the looser bounds are, for the certificate.
-pub(crate) const REDUCED_PRECISION: &str = "Every operand and result of an arithmetic instruction, \
+pub const REDUCED_PRECISION: &str = "Every operand and result of an arithmetic instruction, \
     and every term of a sum, may be off by 2^-8 of itself in f32 and by 2^-20 in f64. A function \
     other than sqrt, exp and pow may be off by that much in absolute terms too. Movement and \
     integers stay exact.";
@@ -22,19 +24,21 @@ const ULPS_PER_STEP: f64 = 2.0;
 
 /// What a driver is allowed.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Rules {
-    pub(crate) freedom: Freedom,
-    pub(crate) reduced_precision: bool,
-    pub(crate) flushes_subnormals: bool,
+pub struct Rules {
+    pub freedom: Freedom,
+    pub reduced_precision: bool,
+    pub flushes_subnormals: bool,
     /// Every product of a program is rounded.
-    pub(crate) never_contracts: bool,
+    pub never_contracts: bool,
     /// A kernel may round what it computes for a product to f16 or bf16, at a scale of its own.
-    pub(crate) rounds_factors: bool,
+    pub rounds_factors: bool,
+    /// A kernel may keep a value wider than the dtype in which its definition stores it.
+    pub keeps_width: bool,
 }
 
 /// How closely a kernel must follow the definition of its operator.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Freedom {
+pub enum Freedom {
     /// The header specifies each step.
     #[default]
     None,
@@ -62,6 +66,33 @@ pub(super) fn rounds(opcode: Opcode) -> bool {
 }
 
 impl Rules {
+    /// What a call's operator allows, whatever the driver declares.
+    pub fn of(call: &Call) -> Self {
+        let bound = match call {
+            Call::Kernel { op, .. } if !op.starts_with("core::") => {
+                Some(Operator::named(op).map_or(Bound::Sums, Operator::bound))
+            }
+            _ => None,
+        };
+        let freedom = match bound {
+            None => Freedom::None,
+            Some(Bound::Exact | Bound::Propagated) => Freedom::Formula,
+            Some(_) => Freedom::Algorithm,
+        };
+        let (rounds_factors, keeps_width) =
+            (bound == Some(Bound::RoundedFactors), bound.is_some_and(|it| it != Bound::Exact));
+        Self { freedom, rounds_factors, keeps_width, ..Self::default() }
+    }
+
+    /// As a tensor of that dtype holds a value, or as a kernel may that never stores it.
+    pub(super) fn stored(self, value: Estimate, dtype: DType) -> Estimate {
+        let stored = value.stored(dtype);
+        match self.keeps_width && dtype.is_float() {
+            true => Estimate { allowed: stored.allowed.hull(value.allowed), ..stored },
+            false => stored,
+        }
+    }
+
     /// The relative error that reduced precision adds.
     pub(super) fn slack(self, dtype: DType) -> f64 {
         match (self.reduced_precision, dtype) {

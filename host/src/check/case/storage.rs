@@ -1,39 +1,39 @@
 //! Elements in the suite's own memory.
 
-use opdock::internal::testing::plain;
-use opdock::{DType, Scalar, Tensor};
+use crate::internal::testing::plain;
+use crate::{DType, Scalar, Tensor};
 use opdock_driver::reference::arithmetic::{decode, encode};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_bytes::{ByteBuf, Bytes};
 use serde_json::Value as Json;
 
 use super::View;
-use crate::names::Name;
+use crate::check::names::Name;
 
 #[derive(Clone, PartialEq)]
-pub(crate) struct Storage {
-    pub(crate) dtype: DType,
-    pub(crate) bytes: Vec<u8>,
-    pub(crate) gap: Option<Gap>,
+pub struct Storage {
+    pub dtype: DType,
+    pub bytes: Vec<u8>,
+    pub gap: Option<Gap>,
 }
 
 /// On the device, the elements from `at` on lie `length` further. So a small case has huge offsets
 /// and strides. A view crosses the gap along one dimension of two elements, or not at all.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Gap {
-    pub(crate) at: i64,
-    pub(crate) length: i64,
+pub struct Gap {
+    pub at: i64,
+    pub length: i64,
 }
 
 /// A contiguous tensor.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Block {
-    pub(crate) shape: Vec<i64>,
-    pub(crate) elements: Storage,
+pub struct Block {
+    pub shape: Vec<i64>,
+    pub elements: Storage,
 }
 
 /// The reference's form of a value is a word: the bits of an f64, or else an i64.
-pub(crate) fn number(dtype: DType, word: u64) -> Scalar {
+pub fn number(dtype: DType, word: u64) -> Scalar {
     match dtype {
         DType::Bool => (word != 0).into(),
         _ if dtype.is_float() => f64::from_bits(word).into(),
@@ -47,55 +47,55 @@ fn word(dtype: DType, number: Scalar) -> u64 {
 }
 
 impl Storage {
-    pub(crate) fn new(dtype: DType, bytes: Vec<u8>) -> Self {
+    pub fn new(dtype: DType, bytes: Vec<u8>) -> Self {
         Self { dtype, bytes, gap: None }
     }
 
-    pub(crate) fn from_words(dtype: DType, words: impl ExactSizeIterator<Item = u64>) -> Self {
+    pub fn from_words(dtype: DType, words: impl ExactSizeIterator<Item = u64>) -> Self {
         let mut storage = Self::new(dtype, vec![0; words.len() * dtype.size()]);
         words.enumerate().for_each(|(position, word)| storage.set(position, word));
         storage
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub fn len(&self) -> usize {
         self.bytes.len() / self.dtype.size()
     }
 
-    pub(crate) fn element(&self, position: usize) -> &[u8] {
+    pub fn element(&self, position: usize) -> &[u8] {
         &self.bytes[position * self.dtype.size()..][..self.dtype.size()]
     }
 
-    pub(crate) fn element_mut(&mut self, position: usize) -> &mut [u8] {
+    pub fn element_mut(&mut self, position: usize) -> &mut [u8] {
         &mut self.bytes[position * self.dtype.size()..][..self.dtype.size()]
     }
 
-    pub(crate) fn get(&self, position: usize) -> u64 {
+    pub fn get(&self, position: usize) -> u64 {
         decode(self.dtype, self.element(position))
     }
 
-    pub(crate) fn set(&mut self, position: usize, word: u64) {
+    pub fn set(&mut self, position: usize, word: u64) {
         encode(self.dtype, word, self.element_mut(position));
     }
 
     /// The elements of a view of it.
-    pub(crate) fn read(&self, view: &View) -> Vec<u64> {
+    pub fn read(&self, view: &View) -> Vec<u64> {
         view.positions().map(|position| self.get(position)).collect()
     }
 
     /// As in the call format.
-    pub(crate) fn data(&self) -> Vec<Json> {
+    pub fn data(&self) -> Vec<Json> {
         let element = |at| plain::write_element(number(self.dtype, self.get(at)), self.dtype);
         (0..self.len()).map(element).collect()
     }
 
     /// Where an element lies on the device.
-    pub(crate) fn place(&self, position: i64) -> i64 {
+    pub fn place(&self, position: i64) -> i64 {
         position + self.gap.filter(|gap| position >= gap.at).map_or(0, |gap| gap.length)
     }
 }
 
 impl Block {
-    pub(crate) fn download(tensor: &Tensor) -> opdock::Result<Self> {
+    pub fn download(tensor: &Tensor) -> crate::Result<Self> {
         let elements = Storage::new(tensor.dtype(), tensor.to_bytes()?);
         Ok(Self { shape: tensor.shape().to_vec(), elements })
     }

@@ -2,25 +2,25 @@
 
 mod ties;
 
-use opdock::DType;
+use crate::DType;
 
-use crate::case::{Case, Observation, Storage, number};
-use crate::oracle::{Estimate, Expectation, Expected, Format, Freedom};
+use crate::check::case::{Case, Observation, Storage, number};
+use crate::check::oracle::{Estimate, Expectation, Expected, Format, Freedom};
 
 /// How far the worst of some right values is from the reference's.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Accuracy {
+pub struct Accuracy {
     /// Among those whose bound is narrow enough for it to mean something.
-    pub(crate) ulps: f64,
+    pub ulps: f64,
     /// Of the distance that its bound allows.
-    pub(crate) share: f64,
+    pub share: f64,
 }
 
 /// After cancellation a bound can be any number of ULP wide, and so can a right result's error.
 const MEANINGFUL_ULPS: f64 = 64.0;
 
 /// Whether the expectation rules out any value of any output, so that a pass shows something.
-pub(crate) fn is_decisive(case: &Case, expectation: &Expectation) -> bool {
+pub fn is_decisive(case: &Case, expectation: &Expectation) -> bool {
     expectation.sized.iter().any(|results| !results.is_empty())
         || case.writes().any(|view| {
             let expected = &expectation.storages[view.storage];
@@ -29,7 +29,7 @@ pub(crate) fn is_decisive(case: &Case, expectation: &Expectation) -> bool {
 }
 
 /// The accuracy of a right observation, or what is wrong with it.
-pub(crate) fn judge(
+pub fn judge(
     case: &Case,
     expectation: &Expectation,
     observation: &Observation,
@@ -51,11 +51,14 @@ pub(crate) fn judge(
             } else {
                 "is wrong"
             };
-            format!(
-                "element {} of storage {index} {what}: {}",
-                wrong.first,
-                wrong.describe(expected, actual)
-            )
+            let origin = observation.origins.get(index).and_then(|all| all.get(wrong.first));
+            let large = case.given()[0].writes().into_iter().find(|view| view.storage == index);
+            let element = match (origin, large.filter(|_| case.large.is_some())) {
+                (Some(&origin), Some(view)) => format!("{:?}", view.coordinates(origin)),
+                _ => wrong.first.to_string(),
+            };
+            let values = wrong.describe(expected, actual);
+            format!("element {element} of storage {index} {what}: {values}")
         })?;
     }
     let sized = expectation.sized.iter().flatten().zip(observation.sized.iter().flatten());

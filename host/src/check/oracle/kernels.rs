@@ -10,6 +10,7 @@ use opdock_plugin::{
 
 use super::fold::Fold;
 use super::memory::Buffer;
+use super::tally::Tally;
 use super::{Estimate, Freedom, Oracle, Rules, STATE, convolution};
 
 pub(super) type Call<'a> = KernelCall<'a, Buffer>;
@@ -95,13 +96,30 @@ fn multiply(
         if optional { product.unconstrained() } else { product }
     };
     let mut sums = Vec::with_capacity(output.numel());
-    for (row, left) in a.chunks(depth).enumerate() {
-        for column in 0..columns {
-            let right = b[row / rows * depth * columns + column..].iter().step_by(columns);
-            let mut sum = Fold::new(Reduction::Sum, ty, rules);
-            zip(left, right).for_each(|(&x, &y)| sum.push(term(x, y)));
-            addend.iter().for_each(|(terms, _)| sum.push(terms[sums.len()]));
-            sums.push(sum.result());
+    let mut finish = |mut sum: Fold| {
+        addend.iter().for_each(|(terms, _)| sum.push(terms[sums.len()]));
+        sums.push(sum.result());
+    };
+    if let Some([a, b]) = Tally::of([&a, &b], ty, output.numel() * depth) {
+        for (a, b) in zip(a.chunks(rows * depth), b.chunks(depth * columns)) {
+            let quanta = (0..columns).map(|at| Tally::quantum(b[at..].iter().step_by(columns)));
+            let quanta = Vec::from_iter(quanta);
+            for left in a.chunks(depth) {
+                let (mut row, own) = (vec![Tally::default(); columns], Tally::quantum(left.iter()));
+                for (&x, right) in zip(left, b.chunks(columns)) {
+                    zip(&mut row, right).for_each(|(sum, &y)| sum.add_product(x, y));
+                }
+                zip(row, &quanta).for_each(|(sum, &it)| finish(sum.fold([own, it], ty, rules)));
+            }
+        }
+    } else {
+        for (row, left) in a.chunks(depth).enumerate() {
+            for column in 0..columns {
+                let right = b[row / rows * depth * columns + column..].iter().step_by(columns);
+                let mut sum = Fold::new(Reduction::Sum, ty, rules);
+                zip(left, right).for_each(|(&x, &y)| sum.push(term(x, y)));
+                finish(sum);
+            }
         }
     }
     store(output, sums, rules)

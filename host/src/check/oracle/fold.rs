@@ -34,6 +34,8 @@ pub(super) struct Fold {
     rules: Rules,
     word: u64,
     count: usize,
+    /// The terms of a sum that are exactly zero. Adding one rounds nothing.
+    zeros: usize,
     /// Combined in f64. For an integer, as in an [`Estimate`].
     total: Interval,
     /// How far a partial result can get above and below the identity: by the sum of the terms on
@@ -45,7 +47,7 @@ pub(super) struct Fold {
 }
 
 /// The lowest bit of a finite number that is not 0.
-fn lowest_bit(value: f64) -> f64 {
+pub(super) fn lowest_bit(value: f64) -> f64 {
     let ulp = Format::of(DType::F64).ulp(value);
     ulp * (1_u64 << (value.to_bits() | 1 << 52).trailing_zeros()) as f64
 }
@@ -55,7 +57,20 @@ impl Fold {
         let word = identity(reduction, ty);
         let total = Estimate::exact(ty, word).allowed;
         let (rise, fall, quantum) = (0.0, 0.0, f64::INFINITY);
-        Self { reduction, ty, rules, word, count: 0, total, rise, fall, quantum }
+        Self { reduction, ty, rules, word, count: 0, zeros: 0, total, rise, fall, quantum }
+    }
+
+    /// A sum of `count` terms that are not zero: the reference's value and all that their exact sum
+    /// may be, the sum of their magnitudes, and a power of two that divides each, or else 0.
+    pub(super) fn of_sum(
+        ty: Type,
+        rules: Rules,
+        (value, total): (f64, Interval),
+        [size, quantum]: [f64; 2],
+        count: usize,
+    ) -> Self {
+        let (word, empty) = (value.to_bits(), Self::new(Reduction::Sum, ty, rules));
+        Self { word, total, count: count + 1, zeros: 1, rise: size, quantum, ..empty }
     }
 
     pub(super) fn push(&mut self, Estimate { word, allowed }: Estimate) {
@@ -72,6 +87,7 @@ impl Fold {
             _ => (Opcode::Max, allowed),
         };
         self.total = Rules::default().apply(opcode, DType::F64, [self.total, term], false);
+        self.zeros += usize::from(opcode == Opcode::Add && term.magnitude() == 0.0);
         // An infinite term is in the total. One that may be finite or not may be the largest number.
         if !term.has_numbers()
             || (term.is_point() && term.has_infinity())
@@ -105,7 +121,8 @@ impl Fold {
     /// Each step may be off by a whole ULP, since matrix units truncate and f64's total has an
     /// error of its own.
     fn relative_error(&self, format: &Format) -> f64 {
-        let steps = self.count - 1 + if self.rules.freedom == Freedom::Algorithm { 4 } else { 0 };
+        let additions = (self.count - self.zeros).saturating_sub(1);
+        let steps = additions + if self.rules.freedom == Freedom::Algorithm { 4 } else { 0 };
         (steps as f64 * format.epsilon).exp_m1()
     }
 

@@ -5,25 +5,25 @@ use opdock_plugin::DType;
 
 /// The numbers from `low` to `high`, in an order that puts -0 below 0, and perhaps NaN.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Interval {
-    pub(crate) low: f64,
-    pub(crate) high: f64,
-    pub(crate) nan: bool,
+pub struct Interval {
+    pub low: f64,
+    pub high: f64,
+    pub nan: bool,
 }
 
 /// What is needed of a floating dtype.
-pub(crate) struct Format {
+pub struct Format {
     /// The distance from 1 to the next value.
-    pub(crate) epsilon: f64,
-    pub(crate) least_normal: f64,
-    pub(crate) greatest: f64,
+    pub epsilon: f64,
+    pub least_normal: f64,
+    pub greatest: f64,
 }
 
 impl Format {
-    pub(crate) fn of(dtype: DType) -> Self {
+    pub fn of(dtype: DType) -> Self {
         let (epsilon, least_normal, greatest) = match dtype {
             DType::F16 => (1.0 / 1024.0, 1.0 / 16384.0, 65504.0),
-            DType::BF16 => (1.0 / 128.0, f32::MIN_POSITIVE.into(), opdock::bf16::MAX.into()),
+            DType::BF16 => (1.0 / 128.0, f32::MIN_POSITIVE.into(), crate::bf16::MAX.into()),
             DType::F32 => (f32::EPSILON.into(), f32::MIN_POSITIVE.into(), f32::MAX.into()),
             _ => (f64::EPSILON, f64::MIN_POSITIVE, f64::MAX),
         };
@@ -31,7 +31,7 @@ impl Format {
     }
 
     /// The unit in the last place of `value`.
-    pub(crate) fn ulp(&self, value: f64) -> f64 {
+    pub fn ulp(&self, value: f64) -> f64 {
         const EXPONENT: u64 = 0x7ff << 52;
         let magnitude = value.abs().clamp(self.least_normal, self.greatest);
         f64::from_bits(magnitude.to_bits() & EXPONENT) * self.epsilon
@@ -51,20 +51,20 @@ fn rounded(value: f64, dtype: DType) -> f64 {
 }
 
 impl Interval {
-    pub(crate) const EMPTY: Self = Self { low: f64::INFINITY, high: f64::NEG_INFINITY, nan: false };
-    pub(crate) const NAN: Self = Self { nan: true, ..Self::EMPTY };
-    pub(crate) const ANY: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY, nan: true };
-    pub(crate) const ZEROS: Self = Self::between(-0.0, 0.0);
+    pub const EMPTY: Self = Self { low: f64::INFINITY, high: f64::NEG_INFINITY, nan: false };
+    pub const NAN: Self = Self { nan: true, ..Self::EMPTY };
+    pub const ANY: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY, nan: true };
+    pub const ZEROS: Self = Self::between(-0.0, 0.0);
 
-    pub(crate) const fn between(low: f64, high: f64) -> Self {
+    pub const fn between(low: f64, high: f64) -> Self {
         Self { low, high, nan: false }
     }
 
-    pub(crate) fn point(value: f64) -> Self {
+    pub fn point(value: f64) -> Self {
         if value.is_nan() { Self::NAN } else { Self::between(value, value) }
     }
 
-    pub(crate) fn hull(self, other: Self) -> Self {
+    pub fn hull(self, other: Self) -> Self {
         Self {
             low: std::cmp::min_by(self.low, other.low, f64::total_cmp),
             high: std::cmp::max_by(self.high, other.high, f64::total_cmp),
@@ -72,36 +72,36 @@ impl Interval {
         }
     }
 
-    pub(crate) fn with(self, value: f64) -> Self {
+    pub fn with(self, value: f64) -> Self {
         self.hull(Self::point(value))
     }
 
-    pub(crate) fn has_numbers(self) -> bool {
+    pub fn has_numbers(self) -> bool {
         self.low <= self.high
     }
 
     /// Whether it has one number, NaN aside.
-    pub(crate) fn is_point(self) -> bool {
+    pub fn is_point(self) -> bool {
         self.low.to_bits() == self.high.to_bits()
     }
 
-    pub(crate) fn has_zero(self) -> bool {
+    pub fn has_zero(self) -> bool {
         self.low <= 0.0 && 0.0 <= self.high
     }
 
-    pub(crate) fn has_infinity(self) -> bool {
+    pub fn has_infinity(self) -> bool {
         self.has_numbers() && self.magnitude().is_infinite()
     }
 
-    pub(crate) fn has_both_signs(self) -> bool {
+    pub fn has_both_signs(self) -> bool {
         self.low.is_sign_negative() && self.high.is_sign_positive()
     }
 
-    pub(crate) fn magnitude(self) -> f64 {
+    pub fn magnitude(self) -> f64 {
         self.low.abs().max(self.high.abs())
     }
 
-    pub(crate) fn contains(self, value: f64) -> bool {
+    pub fn contains(self, value: f64) -> bool {
         match value.is_nan() {
             true => self.nan,
             false => self.low.total_cmp(&value).is_le() && value.total_cmp(&self.high).is_le(),
@@ -109,19 +109,19 @@ impl Interval {
     }
 
     /// Rounding is monotonic, so the ends decide.
-    pub(crate) fn rounded(self, dtype: DType) -> Self {
+    pub fn rounded(self, dtype: DType) -> Self {
         Self { low: rounded(self.low, dtype), high: rounded(self.high, dtype), ..self }
     }
 
     /// Moves each finite end outwards by `margin` of it.
-    pub(crate) fn widened(self, margin: impl Fn(f64) -> f64) -> Self {
+    pub fn widened(self, margin: impl Fn(f64) -> f64) -> Self {
         let moved =
             |end: f64, sign: f64| if end.is_finite() { end + sign * margin(end) } else { end };
         Self { low: moved(self.low, -1.0), high: moved(self.high, 1.0), ..self }
     }
 
     /// As [`widened`](Self::widened), but an error in the last places changes no sign but zero's.
-    pub(crate) fn widened_to_zero(self, margin: impl Fn(f64) -> f64) -> Self {
+    pub fn widened_to_zero(self, margin: impl Fn(f64) -> f64) -> Self {
         let mut wide = self.widened(margin);
         if self.low.is_sign_positive() && wide.low <= 0.0 {
             wide.low = if self.low == 0.0 { -0.0 } else { 0.0 };
@@ -133,12 +133,12 @@ impl Interval {
     }
 
     /// With both zeros, if it has either.
-    pub(crate) fn with_either_zero(self) -> Self {
+    pub fn with_either_zero(self) -> Self {
         if self.has_zero() { self.hull(Self::ZEROS) } else { self }
     }
 
     /// With zero, if it has a subnormal number.
-    pub(crate) fn flushed(self, dtype: DType) -> Self {
+    pub fn flushed(self, dtype: DType) -> Self {
         let least = Format::of(dtype).least_normal;
         let subnormal = self.low < least && -least < self.high && self.magnitude() > 0.0;
         if subnormal { self.hull(Self::ZEROS) } else { self }

@@ -40,7 +40,7 @@ pub(super) fn evaluate(
                 let (chosen, other) = if a.word != 0 { (b, c) } else { (c, b) };
                 if a.is_exact() { chosen } else { chosen.or(other, ty) }
             }
-            Opcode::Narrow => instruction.narrow_dtype().map_or(a, |dtype| a.stored(dtype)),
+            Opcode::Narrow => instruction.narrow_dtype().map_or(a, |dtype| rules.stored(a, dtype)),
             Opcode::Barrier => a.stored(ty.dtype()),
             Opcode::Cast => flushed(cast(a, from, ty, word), ty, rules),
             Opcode::Bitcast if from == ty => a,

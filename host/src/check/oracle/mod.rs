@@ -13,14 +13,15 @@ mod kernels;
 mod memory;
 mod program;
 mod rules;
+mod tally;
 #[cfg(test)]
 mod tests;
 
 use std::cell::RefCell;
 
+use crate::internal::{framework, testing};
+use crate::{Device, Operator, Runtime, Tensor, Value};
 use anyhow::{Context as _, anyhow, ensure};
-use opdock::internal::{framework, testing};
-use opdock::{Device, Operator, Runtime, Tensor, Value};
 use opdock_driver::reference::Passes;
 use opdock_plugin::program::{Opcode, Program};
 use opdock_plugin::{
@@ -28,11 +29,11 @@ use opdock_plugin::{
     Result, Table, driver_table,
 };
 
-pub(crate) use estimate::Estimate;
-pub(crate) use interval::{Format, Interval};
-pub(crate) use rules::{Freedom, REDUCED_PRECISION, Rules};
+pub use estimate::Estimate;
+pub use interval::{Format, Interval};
+pub use rules::{Freedom, REDUCED_PRECISION, Rules};
 
-use crate::case::{Argument, Block, Call, Case, Storage, View, values, with_groups};
+use crate::check::case::{Argument, Block, Call, Case, Storage, View, values, with_groups};
 use memory::Buffer;
 
 const DRIVER: Table = driver_table!("oracle", Oracle: Kernels + Programs);
@@ -59,41 +60,41 @@ struct State {
 }
 
 /// The right values of a storage or of a result.
-pub(crate) struct Expected {
+pub struct Expected {
     /// The reference's.
-    pub(crate) block: Block,
+    pub block: Block,
     buffer: Option<Buffer>,
 }
 
-/// What a case should leave behind, in the order of an [`Observation`](crate::case::Observation).
-pub(crate) struct Expectation {
-    pub(crate) storages: Vec<Expected>,
-    pub(crate) sized: Vec<Vec<Expected>>,
-    pub(crate) rules: Rules,
+/// What a case should leave behind, in the order of an [`Observation`](crate::check::case::Observation).
+pub struct Expectation {
+    pub storages: Vec<Expected>,
+    pub sized: Vec<Vec<Expected>>,
+    pub rules: Rules,
 }
 
 impl Expected {
     /// `tensor` is contiguous, at the start of its storage.
-    fn of(tensor: &Tensor) -> opdock::Result<Self> {
+    fn of(tensor: &Tensor) -> crate::Result<Self> {
         let block = Block::download(tensor)?;
         Ok(Self { block, buffer: STATE.with_borrow_mut(|state| state.last_read.take()) })
     }
 
-    pub(crate) fn values(&self) -> &Storage {
+    pub fn values(&self) -> &Storage {
         &self.block.elements
     }
 
-    pub(crate) fn get(&self, position: usize) -> Estimate {
+    pub fn get(&self, position: usize) -> Estimate {
         let buffer = self.buffer.as_ref().expect("a tensor with elements has a buffer");
         buffer.0.lock().get(self.values().dtype, position)
     }
 }
 
 /// The storages of a case on a device of the host, without their gaps.
-struct Tensors(Vec<Tensor>);
+pub struct Tensors(pub Vec<Tensor>);
 
 impl Tensors {
-    fn new(case: &Case, device: &Device) -> opdock::Result<Self> {
+    pub fn new(case: &Case, device: &Device) -> crate::Result<Self> {
         let upload = |storage: &Storage| {
             let tensor = Tensor::empty(device, &[storage.len() as i64], storage.dtype)?;
             if !storage.bytes.is_empty() {
@@ -101,22 +102,22 @@ impl Tensors {
             }
             Ok(tensor)
         };
-        case.storages.iter().map(upload).collect::<opdock::Result<_>>().map(Self)
+        case.storages.iter().map(upload).collect::<crate::Result<_>>().map(Self)
     }
 
-    fn get(&self, view: &View) -> anyhow::Result<Tensor> {
+    pub fn get(&self, view: &View) -> anyhow::Result<Tensor> {
         let storage = self.0.get(view.storage).context("a view has no storage")?;
         Ok(storage.as_strided(&view.shape, &view.strides, view.offset)?)
     }
 }
 
 /// The calling thread's oracle, which also serves to hold samples.
-pub(crate) fn device() -> Device {
+pub fn device() -> Device {
     DEVICE.with(Device::clone)
 }
 
 /// It is an error if the case is invalid, or has no one right answer.
-pub(crate) fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
+pub fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
     let device = device();
     let uploaded = Tensors::new(case, &device)?;
     STATE.set(State { rules, ..State::default() });
@@ -139,13 +140,13 @@ pub(crate) fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
     }
     ensure!(!STATE.with_borrow(|state| state.ambiguous), "it has several right answers");
     let all =
-        |tensors: &Vec<Tensor>| tensors.iter().map(Expected::of).collect::<opdock::Result<_>>();
-    let sized = sized.iter().map(all).collect::<opdock::Result<_>>()?;
+        |tensors: &Vec<Tensor>| tensors.iter().map(Expected::of).collect::<crate::Result<_>>();
+    let sized = sized.iter().map(all).collect::<crate::Result<_>>()?;
     Ok(Expectation { storages: all(&uploaded.0)?, sized, rules })
 }
 
 /// Copies each result to its output, and gives those whose size the kernel chooses.
-fn deliver(
+pub fn deliver(
     uploaded: &Tensors,
     results: Vec<Value>,
     outputs: &[Argument],

@@ -2,9 +2,9 @@
 
 use std::ops::Deref;
 
+use crate::Scalar;
+use crate::internal::testing::plain;
 use anyhow::{Context, Result, ensure};
-use opdock::Scalar;
-use opdock::internal::testing::plain;
 use opdock_base::layout::Layout;
 use opdock_driver::Strided;
 use opdock_plugin::program::{
@@ -15,48 +15,48 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value as Json;
 
 use super::{Case, View};
-use crate::names::Name;
+use crate::check::names::Name;
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(into = "Listing", try_from = "Listing")]
-pub(crate) struct Code(pub(crate) Program);
+pub struct Code(pub Program);
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Group {
-    pub(crate) shape: Vec<i64>,
+pub struct Group {
+    pub shape: Vec<i64>,
     /// A bit for each reduced dimension, along which an operand for each row has one element.
-    pub(crate) reduced: u32,
+    pub reduced: u32,
     /// The inputs, then the outputs.
-    pub(crate) operands: Vec<Operand>,
+    pub operands: Vec<Operand>,
     /// Written like the elements of a storage.
-    pub(crate) scalars: Vec<Json>,
+    pub scalars: Vec<Json>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
-pub(crate) enum Operand {
+pub enum Operand {
     Tensor(View),
     Position { position: i64, strides: Vec<i64> },
 }
 
 impl Operand {
-    pub(crate) fn view(&self) -> Option<&View> {
+    pub fn view(&self) -> Option<&View> {
         if let Self::Tensor(view) = self { Some(view) } else { None }
     }
 
-    pub(crate) fn view_mut(&mut self) -> Option<&mut View> {
+    pub fn view_mut(&mut self) -> Option<&mut View> {
         if let Self::Tensor(view) = self { Some(view) } else { None }
     }
 }
 
 /// The shape of an operand that has one element for each row.
-pub(crate) fn kept_shape(shape: &[i64], reduced: u32) -> Vec<i64> {
+pub fn kept_shape(shape: &[i64], reduced: u32) -> Vec<i64> {
     let is_reduced = |dim: u32| reduced.unbounded_shr(dim) & 1 == 1;
     (0..).zip(shape).map(|(dim, &extent)| if is_reduced(dim) { 1 } else { extent }).collect()
 }
 
 /// For each output, whether it has one element for each row.
-pub(crate) fn per_row_outputs(program: &Program) -> Vec<bool> {
+pub fn per_row_outputs(program: &Program) -> Vec<bool> {
     let dependences = program.dependences();
     let per_row = |output: &Output| match program.is_row_program() {
         true => dependences[output.value as usize].rate != Rate::Element,
@@ -93,7 +93,7 @@ impl Group {
 }
 
 /// Lends the groups of a launch in a driver's form, in which `place` has put each view.
-pub(crate) fn with_groups<T: Strided, R>(
+pub fn with_groups<T: Strided, R>(
     case: &Case,
     (program, groups): (&Program, &[Group]),
     place: impl Fn(&View) -> Result<T>,

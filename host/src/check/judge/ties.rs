@@ -5,8 +5,8 @@ use std::iter::zip;
 
 use opdock_driver::reference::arithmetic::sort_order;
 
-use crate::case::{Argument, Call, Case, Observation, Storage, View};
-use crate::oracle::{Expectation, Interval};
+use crate::check::case::{Argument, Call, Case, Observation, Storage, View};
+use crate::check::oracle::{Expectation, Interval};
 
 type Arguments = BTreeMap<String, Argument>;
 
@@ -102,7 +102,8 @@ impl Check<'_> {
             let mut seen = BTreeSet::new();
             for (&value, &index) in zip(&values, &indices) {
                 let key = keys.get(index as usize);
-                if !seen.insert(index)
+                // The repeats of a large case's line may each break a tie in their own way.
+                if !(seen.insert(index) || self.case.large.is_some())
                     || !key.is_some_and(|&key| self.stands_for(source, key, value))
                 {
                     let index = index as i64;

@@ -8,6 +8,7 @@ use opdock_plugin::{Reduction, Result, Tensor};
 use super::fold::Fold;
 use super::kernels::{Call, elements, product, store};
 use super::memory::Buffer;
+use super::tally::Tally;
 use super::{Estimate, Rules};
 
 /// The three operands of a call, in the order of every array here. The output may be a gradient.
@@ -79,8 +80,20 @@ impl Convolution<'_> {
     ) -> Result<()> {
         let (rules, ty) = (self.rules, target.dtype.loads_as());
         let [(first, a), (second, b)] = factors.map(|(role, it)| (role, elements(it, rules)));
-        let mut sums = empty_sums(target, rules);
-        self.visit(|at| sums[at[wanted]].push(product(a[at[first]], b[at[second]], ty, rules)))?;
+        let [_, weight, output] = self.shapes.map(|shape| shape.iter().product::<i64>() as usize);
+        let terms = output * weight / self.shapes[OUTPUT][1] as usize;
+        let mut sums = if let Some([x, y]) = Tally::of([&a, &b], ty, terms) {
+            let mut sums = vec![Tally::default(); target.numel()];
+            self.visit(|at| sums[at[wanted]].add_product(x[at[first]], y[at[second]]))?;
+            let quanta = [x, y].map(|factors| Tally::quantum(factors.iter()));
+            sums.into_iter().map(|sum| sum.fold(quanta, ty, rules)).collect()
+        } else {
+            let mut sums = empty_sums(target, rules);
+            self.visit(|at| {
+                sums[at[wanted]].push(product(a[at[first]], b[at[second]], ty, rules))
+            })?;
+            sums
+        };
         if let Some(bias) = bias.map(|bias| elements(&bias, rules)) {
             sums.iter_mut()
                 .enumerate()

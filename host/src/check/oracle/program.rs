@@ -13,7 +13,7 @@ use super::instruction::{evaluate, flushed, reduced};
 use super::memory::Buffer;
 use super::rules::rounds;
 use super::{Estimate, Freedom, Rules};
-use crate::case::positions;
+use crate::check::case::positions;
 
 /// The elements that are evaluated together.
 const BATCH: usize = 512;

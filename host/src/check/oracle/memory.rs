@@ -71,7 +71,7 @@ impl Buffer {
         }
         for (position, value) in elements {
             let (position, value) =
-                (position as usize, flushed(value, dtype.loads_as(), rules).stored(dtype));
+                (position as usize, rules.stored(flushed(value, dtype.loads_as(), rules), dtype));
             encode(dtype, value.word, &mut cells.bytes[position * size..][..size]);
             let doubt = (!value.is_exact()).then_some(value.allowed);
             if doubt.is_some() && cells.doubts.len() <= position {

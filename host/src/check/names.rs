@@ -6,7 +6,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
 /// A value that is written as its name.
 #[derive(Clone, Copy)]
-pub(crate) struct Name<T>(pub(crate) T);
+pub struct Name<T>(pub T);
 
 macro_rules! by_name {
     ($($type:ident),*) => {$(
@@ -29,17 +29,14 @@ macro_rules! by_name {
 by_name!(DType, Type, Opcode, InputKind, Reduction);
 
 /// For a list, with `#[serde(with = "names")]`.
-pub(crate) fn serialize<T: Copy, S: Serializer>(
-    values: &[T],
-    serializer: S,
-) -> Result<S::Ok, S::Error>
+pub fn serialize<T: Copy, S: Serializer>(values: &[T], serializer: S) -> Result<S::Ok, S::Error>
 where
     Name<T>: Serialize,
 {
     serializer.collect_seq(values.iter().copied().map(Name))
 }
 
-pub(crate) fn deserialize<'de, T, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error>
+pub fn deserialize<'de, T, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<T>, D::Error>
 where
     Name<T>: Deserialize<'de>,
 {
