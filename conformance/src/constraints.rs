@@ -39,7 +39,8 @@ pub(crate) fn unmet(case: &Case, driver: &Description) -> Option<Constraint> {
 pub(crate) fn unmet_in(call: &Call, declared: &Declared) -> Vec<(Constraint, i64)> {
     let Call::Kernel { op, args, .. } = call else { return Vec::new() };
     let unmet = |&constraint: &Constraint| {
-        let name = testing::form(Operator::named(op).ok()?).given().nth(constraint.argument)?.name;
+        let name =
+            testing::form(crate::case::operator(op).ok()?).given().nth(constraint.argument)?.name;
         let view = args.get(name)?.views().into_iter().find(|it| !constraint.admits(&it.shape))?;
         Some((constraint, constraint.extent_of(&view.shape)))
     };

@@ -2,6 +2,7 @@
 
 use std::iter::once;
 
+use anyhow::ensure;
 use opdock::certificate::Subject;
 use opdock::internal::testing;
 use opdock::{DType, KernelInfo};
@@ -11,6 +12,7 @@ use opdock_plugin::{Constraint, Type};
 use serde::{Deserialize, Serialize};
 
 use crate::case::{Call, PROGRAMS, ROW_PROGRAMS};
+use crate::defined::Defined;
 use crate::oracle::Rules;
 use crate::{constraints, names};
 
@@ -28,6 +30,11 @@ pub(crate) struct Description {
     pub(crate) abilities: Vec<String>,
     /// A core kernel's constraints send some calls to the host route, whatever the samples do.
     pub(crate) has_calls_that_never_fit: bool,
+    /// The schemas of the operators that its plugin brings.
+    pub(crate) schemas: Vec<String>,
+    /// Those of its kernels' operators that the vendor has defined for the suite.
+    #[serde(skip)]
+    pub(crate) defined: Vec<Defined>,
     /// The largest buffer that is worth asking for.
     largest: usize,
     flushes_subnormals: bool,
@@ -138,9 +145,31 @@ impl Description {
             programs,
             abilities: abilities.map(|ability| ability.name().into()).collect(),
             has_calls_that_never_fit: never_fit,
+            schemas: device.plugin().schemas()?,
+            defined: Vec::new(),
             largest: info.max_allocation.map_or(half, |bytes| bytes.min(half)),
             flushes_subnormals: info.flushes_subnormals,
         })
+    }
+
+    /// Refuses a definition that is for none of its kernels, or that has another schema than its own.
+    pub(crate) fn with_defined(self, defined: Vec<Defined>) -> anyhow::Result<Self> {
+        for Defined { operator, .. } in &defined {
+            let name = operator.name();
+            ensure!(
+                self.kernels.iter().any(|it| it.name == name),
+                "the driver has no kernel {name}"
+            );
+            for own in self.schemas.iter().filter_map(|schema| crate::case::operator(schema).ok()) {
+                let agrees = own.name() != name || own.schema() == operator.schema();
+                ensure!(agrees, "the driver gives {name} another schema: {}", own.schema());
+            }
+        }
+        Ok(Self { defined, ..self })
+    }
+
+    pub(crate) fn defined(&self, kernel: &str) -> Option<&Defined> {
+        self.defined.iter().find(|defined| defined.operator.name() == kernel)
     }
 
     pub(crate) fn can_hold(&self, bytes: usize) -> bool {

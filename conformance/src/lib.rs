@@ -17,6 +17,7 @@
 mod assemble;
 mod constraints;
 mod count;
+mod defined;
 mod description;
 mod device;
 mod events;

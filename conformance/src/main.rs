@@ -24,6 +24,9 @@ struct Cli {
     /// A setting of the driver's own, which the certificate records
     #[arg(long = "option", value_name = "DRIVER.NAME=VALUE")]
     options: Vec<String>,
+    /// The definitions and samples of the vendor's own operators
+    #[arg(long, value_name = "FILE.json")]
+    operators: Vec<PathBuf>,
     /// Decides every case
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -33,7 +36,7 @@ struct Cli {
     /// Adds the slow cases, and those that need over 4 GiB
     #[arg(long)]
     thorough: bool,
-    /// Runs one case in N, for a slow device
+    /// Runs one case in N, for a slow device. Such a run certifies nothing
     #[arg(long, value_name = "N", default_value = "1")]
     every: NonZeroUsize,
     /// Stops at the first failure
@@ -73,6 +76,7 @@ impl Cli {
             .timeout(Duration::from_secs(self.timeout.get()))
             .failures(&self.failures)
             .progress();
+        suite = self.operators.iter().fold(suite, Suite::operators);
         if let Some(device) = &self.device {
             suite = suite.device(device);
         }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Context, Result};
 use opdock::internal::testing::{self, KernelResult, Use};
-use opdock::{Operator, Runtime, Tensor};
+use opdock::{DType, Operator, Runtime, Tensor};
 use opdock_base::layout::Layout;
 use opdock_driver::{Buffer, Group, KernelOperands};
 use opdock_plugin::program::{Input, InputKind, Instruction, Opcode, Output, Program};
@@ -25,6 +25,13 @@ pub(crate) struct Uploaded<'a> {
     case: &'a Case,
     device: &'a Device,
     buffers: Vec<Buffer>,
+}
+
+/// An output of a custom operator says itself that its kernel sizes it.
+fn sized_by_data(output: &Argument) -> Option<KernelResult> {
+    let Argument::Plain(json) = output else { return None };
+    let (dtype, rank) = (DType::from_name(json["dtype"].as_str()?)?, json["rank"].as_u64()?);
+    Some(KernelResult::Sized { dtype, rank: (rank as usize).min(opdock::MAX_RANK) })
 }
 
 /// The ranges of a storage's bytes before and after its gap, each with its offset on the device.
@@ -103,9 +110,9 @@ impl<'a> Uploaded<'a> {
         }
         let mut sized = Vec::new();
         for (place, output) in outputs.iter().enumerate() {
-            match results.get(place) {
+            match results.get(place).copied().or_else(|| sized_by_data(output)) {
                 Some(KernelResult::Argument) => continue,
-                Some(&KernelResult::Sized { dtype, rank }) => {
+                Some(KernelResult::Sized { dtype, rank }) => {
                     let index = operands.outputs.len();
                     sized.push(SizedOutput { index, dtype, shape: vec![0; rank], buffer: None });
                 }
@@ -129,7 +136,7 @@ impl<'a> Uploaded<'a> {
                 Ok(attempt??.map(|()| Vec::new()))
             }
             Call::Kernel { op, args, outputs } => {
-                self.run_kernel(Operator::named(op)?, (call.kernel(), variant), args, outputs)
+                self.run_kernel(crate::case::operator(op)?, (call.kernel(), variant), args, outputs)
             }
         }
     }

@@ -58,7 +58,7 @@ struct Run<'a> {
 
 pub(crate) fn run(suite: &Suite) -> Result<Report> {
     let mut first = Worker::new(&suite.access);
-    let driver = &first.restart()?;
+    let driver = &suite.describe(&mut first)?;
     let wanted = |kernel: &str, dtype: Option<DType>| {
         let name = dtype.map_or(kernel.to_owned(), |dtype| format!("{kernel}/{dtype}"));
         suite.filter.as_ref().is_none_or(|filter| filter.is_match(&name))
@@ -74,6 +74,7 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
     let known = |declared: &&Declared| {
         [PROGRAMS, ROW_PROGRAMS].contains(&&*declared.name)
             || testing::operator_of(&declared.name).is_some()
+            || driver.defined(&declared.name).is_some()
     };
     for declared in driver.declared().filter(known) {
         for dtype in declared
@@ -96,6 +97,7 @@ pub(crate) fn run(suite: &Suite) -> Result<Report> {
         ));
     }
     let mut batches = generate::batches(driver, suite.seed, depth);
+    batches.iter().try_for_each(Batch::check_samples)?;
     batches.retain(|batch| {
         batch.dtypes.iter().any(|&dtype| wanted(&batch.declared.name, Some(dtype)))
     });

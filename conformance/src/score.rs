@@ -41,6 +41,7 @@ fn is_of_the_core(batch: &Batch<'_>) -> bool {
         Callee::Kernel(operator, _) => {
             operator.name().starts_with("core::") && operator.name() != "core::matmul_add"
         }
+        Callee::Defined(..) => false,
         Callee::Program(program) => {
             !program.is_row_program()
                 && program.instructions().iter().all(|at| at.opcode != Opcode::Barrier)

@@ -37,6 +37,7 @@ pub struct Suite {
     pub(crate) jobs: usize,
     pub(crate) progress: bool,
     failures: PathBuf,
+    operators: Vec<PathBuf>,
     test: Option<String>,
 }
 
@@ -99,6 +100,7 @@ impl Suite {
             jobs: std::thread::available_parallelism().map_or(1, |cores| cores.get().min(4)),
             progress: false,
             failures: FAILURES.into(),
+            operators: Vec::new(),
             test,
         }
     }
@@ -153,7 +155,7 @@ impl Suite {
         Self { thorough: true, ..self }
     }
 
-    /// Runs one case in that many, for a slow device. The certificate says so.
+    /// Runs one case in that many, and smaller ones, for a slow device. Such a run certifies nothing.
     pub fn every(self, cases: usize) -> Self {
         Self { every: cases.max(1), ..self }
     }
@@ -190,6 +192,20 @@ impl Suite {
         Self { failures: folder.into(), ..self }
     }
 
+    /// Adds a file with the definitions and samples of the vendor's own operators, so that their
+    /// kernels are certified too.
+    pub fn operators(mut self, file: impl Into<PathBuf>) -> Self {
+        self.operators.push(file.into());
+        self
+    }
+
+    /// Opens the device, and says what it declares.
+    pub(crate) fn describe(&self, worker: &mut Worker<'_>) -> anyhow::Result<Description> {
+        let files = self.operators.iter().map(|file| crate::defined::read(file));
+        let defined = files.collect::<anyhow::Result<Vec<_>>>()?.into_iter().flatten().collect();
+        worker.restart()?.with_defined(defined)
+    }
+
     /// Runs the cases.
     pub fn run(&self) -> Result<Report, Error> {
         self.as_parent(|| crate::run::run(self))
@@ -203,7 +219,7 @@ impl Suite {
             let text = std::fs::read_to_string(file).with_context(unusable)?;
             let (saved, mut worker) =
                 (Saved::parse(&text).with_context(unusable)?, Worker::new(&self.access));
-            let driver = worker.restart()?;
+            let driver = self.describe(&mut worker)?;
             let verdict = match saved {
                 Saved::Scenario(scenario) => trial::check(&mut worker, scenario)?,
                 Saved::Case(case, variant) => {
@@ -238,14 +254,11 @@ impl Suite {
         message: &str,
         case: &serde_json::Value,
     ) -> anyhow::Result<Failure> {
-        let name = [driver.subject.driver.as_str()].into_iter().chain(kernel.split("::"));
-        let name: Vec<&str> = name.chain(dtypes.iter().map(|dtype| dtype.name())).collect();
-        let file = self.failures.join(name.join("-") + ".json");
-        let written = std::fs::create_dir_all(&self.failures)
-            .and_then(|()| opdock_base::replace_file(&file, format!("{case}\n")));
+        let names = [driver.subject.driver.as_str(), kernel];
+        let (file, written) = opdock::check::saved::write(&self.failures, names, dtypes, case);
         let replay = match written {
             Ok(()) => self.replay_command(&file)?,
-            Err(error) => format!("# no replay: cannot write {}: {error}", file.display()),
+            Err(error) => format!("# no replay: {error:#}"),
         };
         let (kernel, dtypes, message) = (kernel.to_owned(), dtypes.to_vec(), message.to_owned());
         Ok(Failure { kernel, dtypes, message, replay, file })
@@ -263,6 +276,7 @@ impl Suite {
         words.extend(plugin.clone());
         words.extend(device.iter().flat_map(|device| ["--device".into(), device.into()]));
         words.extend(options.iter().map(|(key, value)| format!("--option={key}={value}").into()));
+        words.extend(self.operators.iter().flat_map(|file| ["--operators".into(), file.into()]));
         words.extend(["--replay".into(), file.into()]);
         Ok(words.iter().map(|word| quoted(word)).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
     }

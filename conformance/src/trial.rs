@@ -50,9 +50,13 @@ pub(crate) struct Trial {
 
 impl Trial {
     pub(crate) fn new(case: Case, driver: &Description) -> Result<Self> {
-        let rules = driver.rules(case.calls.last().context("it has no call")?);
+        let call = case.calls.last().context("it has no call")?;
+        let definition =
+            driver.defined(call.kernel()).map(|it| |device: &_, values: &_| it.run(device, values));
+        let expectation =
+            oracle::expect(&case, driver.rules(call), definition.as_ref().map(|it| it as _))?;
         let unmet = constraints::unmet(&case, driver);
-        Ok(Self { expectation: oracle::expect(&case, rules)?, unmet, case })
+        Ok(Self { expectation, unmet, case })
     }
 
     pub(crate) fn run(&self, worker: &mut Worker<'_>, variant: u32) -> Result<Verdict> {

@@ -28,7 +28,7 @@ static RUNTIME: LazyLock<opdock::Result<Runtime>> = LazyLock::new(|| {
     let threads = env::var("OMP_NUM_THREADS").ok().and_then(|count| count.parse().ok());
     let builder = cache.into_iter().fold(Runtime::builder(), RuntimeBuilder::cache_folder);
     let builder = threads.into_iter().fold(builder, RuntimeBuilder::threads);
-    let runtime = builder.profile_from_env()?.build();
+    let runtime = builder.profile_from_env()?.check_from_env()?.build();
     runtime.load_from_env();
     Ok(runtime)
 });

@@ -16,7 +16,7 @@ use crate::defects::{Defect, Fault, Lapse, MEMORY, PROGRAM, ROW_PROGRAM, Slip, T
 use crate::group::Group;
 use crate::kernels::{self, Body};
 use crate::queue::{Event, Queue};
-use crate::{BASE, LEGAL, TILED, legal, rows, tiled};
+use crate::{BASE, LEGAL, TILED, UNDECLARED, legal, rows, tiled};
 
 /// The memory that each device declares.
 pub(crate) const BYTES: usize = 20 << 30;
@@ -26,6 +26,8 @@ pub(crate) struct Faulty {
     kernels: Vec<(KernelInfo, Body)>,
     defect: Option<&'static Defect>,
     legal: bool,
+    /// It declines products that are not of whole tiles with this side.
+    undeclared_tile: Option<i64>,
     pub(crate) queue: Queue,
     /// The bytes in its buffers.
     pub(crate) allocated: AtomicUsize,
@@ -74,7 +76,9 @@ impl Faulty {
     }
 
     fn call(&self, kernel: &str, mut call: Call) -> Result<()> {
-        if self.legal {
+        if let Some(tile) = self.undeclared_tile.filter(|_| kernel.starts_with("core::matmul")) {
+            tiled::admit(&call, tile)?;
+        } else if self.legal {
             legal::admit_call(&mut call)?;
             let kernel_name = kernel.to_owned();
             return self.submit(kernel, move || legal::call(&kernel_name, call));
@@ -90,7 +94,8 @@ impl Driver for Faulty {
     type Buffer = Arc<Block>;
 
     fn devices() -> Result<Vec<DeviceInfo>> {
-        let sound = [DeviceInfo::new("no defect"), legal::device(), tiled::device()];
+        let sound =
+            [DeviceInfo::new("no defect"), legal::device(), tiled::device(), tiled::undeclared()];
         let defective = defects().map(|(_, defect)| {
             let device = DeviceInfo::new(defect.to_string());
             // With no type to compute in, it is given no programs.
@@ -105,18 +110,20 @@ impl Driver for Faulty {
 
     fn open(index: usize, options: &Options) -> Result<Self> {
         let defect = defects().find(|&(own, _)| own == index).map(|(_, defect)| defect);
-        if defect.is_none() && ![BASE, LEGAL, TILED].contains(&index) {
+        if defect.is_none() && ![BASE, LEGAL, TILED, UNDECLARED].contains(&index) {
             return Err(Error::failed(format_args!("there is no device {index}")));
         }
         let (cpu, kernels) = Cpu::open()?;
         let (mut kernels, legal) = (kernels::all(kernels), index == LEGAL);
-        if index == TILED {
-            let tile = tiled::tile(options)?;
-            let constrained = |(info, body)| Some((tiled::kernel(info, tile)?, body));
+        let tile = tiled::tile(options)?;
+        let undeclared_tile = (index == UNDECLARED).then_some(tile);
+        if [TILED, UNDECLARED].contains(&index) {
+            let declared = (index == TILED).then_some(tile);
+            let constrained = |(info, body)| Some((tiled::kernel(info, declared)?, body));
             kernels = kernels.into_iter().filter_map(constrained).collect();
         }
         let (queue, allocated, ring) = Default::default();
-        let device = Self { cpu, kernels, defect, legal, queue, allocated, ring };
+        let device = Self { cpu, kernels, defect, legal, undeclared_tile, queue, allocated, ring };
         match options.vendor.keys().find(|&key| key != "faulty.tile") {
             Some(key) if device.slip() == Some(Slip::UnknownOptionRefused) => {
                 Err(Error::failed(format_args!("there is no option {key}")))

@@ -21,7 +21,7 @@ pub(crate) enum Body {
         index: usize,
         strided: bool,
     },
-    /// With the CPU's `core::matmul`, which has that index.
+    /// With the CPU's `core::matmul`, which has that index. It rounds once.
     Addmm(usize),
     /// One of attention's passes.
     Attention(fn(&Call, Slip) -> Result<()>),
@@ -72,7 +72,7 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
     ];
     for (index, info) in cpu.into_iter().enumerate() {
         if info.name == "core::matmul" {
-            all.push((KernelInfo::new("addmm", &[F32]), Body::Addmm(index)));
+            all.push((KernelInfo::new("addmm", &[BF16, F32]), Body::Addmm(index)));
         }
         let body = Body::Cpu { index, strided: info.strided };
         if info.name.starts_with("core::")

@@ -5,7 +5,8 @@
 //! | `faulty:0` | the base: the CPU driver, and a few plain kernels | pass it |
 //! | `faulty:1` | different from the base in every way that is allowed | pass it |
 //! | `faulty:2` | the core kernels alone, with products of whole tiles of 64 | pass it |
-//! | `faulty:3` and on | the base with one of [`defects`] | fail it, and name the kernel |
+//! | `faulty:3` | the same, but it declares no tiles and declines other products | pass it, as partial |
+//! | `faulty:4` and on | the base with one of [`defects`] | fail it, and name the kernel |
 //!
 //! `opdock --plugin libopdock_faulty.so devices` lists them, and `prove-suite` runs them all.
 
@@ -36,6 +37,8 @@ pub const BASE: usize = 0;
 pub const LEGAL: usize = 1;
 /// The index of the device that multiplies only whole tiles.
 pub const TILED: usize = 2;
+/// The index of the device that does so too, and does not declare it.
+pub const UNDECLARED: usize = 3;
 
 opdock_plugin::export_driver!(
     "faulty",

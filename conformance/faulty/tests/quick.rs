@@ -24,7 +24,7 @@ fn every_kind_has_a_defect() {
 fn a_bad_kernel_is_named_and_its_certificate_routes_around_it() {
     let (index, _) = defects().find(|(_, defect)| defect.claim == "floor_divide").unwrap();
     let (name, failures) = (format!("faulty:{index}"), tempfile::tempdir().unwrap());
-    let suite = Suite::plugin(plugin()).device(&name).every(10).failures(failures.path());
+    let suite = Suite::plugin(plugin()).device(&name).failures(failures.path());
     let report = suite.run().unwrap();
     let failed = report.certificate().claims.iter().filter(|claim| !claim.holds());
     assert_eq!(failed.map(|claim| &claim.kernel).collect::<Vec<_>>(), ["floor_divide"]);
@@ -72,6 +72,8 @@ fn a_bad_row_program_is_shrunk_and_its_certificate_keeps_the_other_programs() {
     };
     let (whole, cut) = ((vec![-3.0, -1.0], 1), (vec![-2.0, 0.0], 2));
     let mut certificate = report.certificate().clone();
+    // A whole run takes too long for this test.
+    certificate.every = 1;
     assert_eq!(under(&certificate), cut);
     certificate.claims.retain(|claim| claim.holds());
     assert_eq!(under(&certificate), whole);

@@ -8,6 +8,7 @@ mod constrained;
 mod contraction;
 mod core;
 mod data;
+mod defined;
 mod launch;
 mod layout;
 mod models;
@@ -23,6 +24,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::hash::{BuildHasher, Hash};
 
+use anyhow::Context;
 use fastrand::Rng;
 use opdock::internal::testing;
 use opdock::{DType, Operator};
@@ -31,6 +33,7 @@ use rustc_hash::FxBuildHasher;
 
 use crate::assemble::assemble;
 use crate::case::{Case, PROGRAMS, ROW_PROGRAMS};
+use crate::defined::Defined;
 use crate::description::{Declared, Description};
 use data::Palette;
 use layout::Arrangement;
@@ -40,14 +43,15 @@ use shape::{Scale, VERY_LONG};
 
 /// What the cases of a batch call.
 #[derive(Clone)]
-pub(crate) enum Callee {
+pub(crate) enum Callee<'a> {
     Kernel(&'static Operator, DType),
+    Defined(&'a Defined, DType),
     Program(Program),
 }
 
 pub(crate) struct Batch<'a> {
     pub(crate) declared: &'a Declared,
-    pub(crate) callee: Callee,
+    pub(crate) callee: Callee<'a>,
     /// The claims that its cases count for.
     pub(crate) dtypes: Vec<DType>,
     /// It has cases of one of these kinds only.
@@ -137,12 +141,13 @@ struct Effort {
 
 /// The batches for all that a driver claims and this release knows. The small cases come first,
 /// since a fault is easier to read in one.
-pub(crate) fn batches(driver: &Description, seed: u64, depth: Depth) -> Vec<Batch<'_>> {
+pub(crate) fn batches<'d>(driver: &'d Description, seed: u64, depth: Depth) -> Vec<Batch<'d>> {
     let (mut batches, mut large, thorough) = (Vec::new(), Vec::new(), depth.thorough);
-    let mut add = |declared, callee: Callee, dtypes: Vec<DType>, effort: Effort, seed| {
+    let mut add = |declared, callee: Callee<'d>, dtypes: Vec<DType>, effort: Effort, seed| {
         let mut styles = styles(driver, effort, &dtypes, thorough, seed);
         constrained::add_styles(declared, &mut styles);
         let plans = match &callee {
+            Callee::Defined(..) => Vec::new(),
             Callee::Program(program) if !program.has_rows() && !effort.slow => Vec::new(),
             _ => models::plans(&callee, declared, depth.budget(), seed),
         };
@@ -152,7 +157,9 @@ pub(crate) fn batches(driver: &Description, seed: u64, depth: Depth) -> Vec<Batc
         batches.push(small);
     };
     for declared in &driver.kernels {
-        let Some(operator) = testing::operator_of(&declared.name) else { continue };
+        let defined = driver.defined(&declared.name);
+        let operator = defined.map(|it| it.operator).or(testing::operator_of(&declared.name));
+        let Some(operator) = operator else { continue };
         let (operands, pointwise) = operator::operands(operator);
         for (index, &dtype) in declared.dtypes.iter().enumerate() {
             let huge = (pointwise || declared.name.starts_with("core::")) && thorough && index == 0;
@@ -164,10 +171,12 @@ pub(crate) fn batches(driver: &Description, seed: u64, depth: Depth) -> Vec<Batc
                 huge,
                 tiled,
                 longest_row: None,
-                large: !models::covers(operator),
+                large: !models::covers(operator) && (thorough || index == 0 || dtype == DType::F32),
             };
             let seed = mix((seed, &declared.name, dtype));
-            add(declared, Callee::Kernel(operator, dtype), vec![dtype], effort, seed);
+            let callee =
+                defined.map_or(Callee::Kernel(operator, dtype), |it| Callee::Defined(it, dtype));
+            add(declared, callee, vec![dtype], effort, seed);
         }
     }
     if let Some(limits) = &driver.programs {
@@ -323,7 +332,7 @@ impl Batch<'_> {
     }
 
     /// The same cases, for a kernel that declares something else.
-    pub(crate) fn declaring<'d>(&self, declared: &'d Declared) -> Batch<'d> {
+    pub(crate) fn declaring<'d>(&'d self, declared: &'d Declared) -> Batch<'d> {
         let (callee, dtypes) = (self.callee.clone(), self.dtypes.clone());
         let (styles, plans) = (self.styles.clone(), self.plans.clone());
         Batch { declared, callee, dtypes, styles, plans, seed: self.seed }
@@ -370,12 +379,29 @@ impl Batch<'_> {
         self.draw_in(style, mix((self.seed, index, length, attempt)))
     }
 
-    fn draw_in(&self, style: Style, seed: u64) -> Option<Case> {
+    /// Says why, if the definition of a vendor's operator does not take one of its samples.
+    pub(crate) fn check_samples(&self) -> anyhow::Result<()> {
+        let Callee::Defined(defined, dtype) = self.callee else { return Ok(()) };
+        (0..defined.samples.len()).try_for_each(|turn| {
+            let style =
+                Style { scale: Scale::Solid, palette: Palette::Moderate, turn, ..self.styles[0] };
+            let values = self.start(style, 0).defined_values(defined, dtype).map(drop);
+            values.with_context(|| {
+                format!("the definition of {} fails on sample {turn}", self.declared.name)
+            })
+        })
+    }
+
+    fn start(&self, style: Style, seed: u64) -> Draw<'_> {
         let (case, shared) = Default::default();
-        let mut draw =
-            Draw { random: Rng::with_seed(seed), declared: self.declared, style, case, shared };
+        Draw { random: Rng::with_seed(seed), declared: self.declared, style, case, shared }
+    }
+
+    fn draw_in(&self, style: Style, seed: u64) -> Option<Case> {
+        let mut draw = self.start(style, seed);
         let call = match &self.callee {
             Callee::Program(program) => draw.launch(program),
+            &Callee::Defined(defined, dtype) => draw.defined_call(defined, dtype)?,
             &Callee::Kernel(operator, dtype) => draw.kernel_call(operator, dtype)?,
         };
         Some(draw.sequence(call))

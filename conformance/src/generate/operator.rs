@@ -224,7 +224,7 @@ impl Draw<'_> {
         None
     }
 
-    fn lay_out(
+    pub(super) fn lay_out(
         &mut self,
         operator: &Operator,
         form: &Form,

@@ -1,6 +1,5 @@
 //! Cases of several calls.
 
-use opdock::Operator;
 use opdock::internal::testing::{self, Use};
 use opdock_plugin::program::{Instruction, Opcode, Program};
 use serde_json::Value as Json;
@@ -78,7 +77,7 @@ fn numbers(call: &mut Call) -> Vec<&mut Json> {
             groups.iter_mut().flat_map(|group| &mut group.scalars).collect()
         }
         Call::Kernel { op, args, .. } => {
-            let parameters = Operator::named(op)
+            let parameters = crate::case::operator(op)
                 .map_or(Vec::new(), |operator| testing::form(operator).parameters);
             let counts = |name: &str| {
                 parameters

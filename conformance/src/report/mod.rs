@@ -156,7 +156,7 @@ impl fmt::Display for Report {
         }
         for kernel in untested {
             let why = match opdock::internal::testing::is_custom_name(kernel) {
-                true => "is a custom operator, which has no reference here: use opcheck",
+                true => "is a custom operator: give its definition with --operators",
                 false => "names no operator of this release",
             };
             writeln!(f, "\nuntested: {} {why}", inert(kernel))?;

@@ -26,6 +26,8 @@ use super::{Access, Reply, Request, answer};
 /// Set in a child. Its value is never read, so none can make a child take itself for a parent.
 const CHILD: &str = "OPDOCK_CONFORMANCE_CHILD";
 
+const TUNABLES: &str = "GLIBC_TUNABLES";
+
 pub(super) struct Child {
     process: process::Child,
     socket: BufReader<UnixStream>,
@@ -53,6 +55,8 @@ impl Child {
         let process = Command::new(std::env::current_exe()?)
             .args(&access.arguments)
             .env(CHILD, "1")
+            // Without huge pages, a quarter of a large case's time goes into page faults.
+            .env(TUNABLES, std::env::var_os(TUNABLES).unwrap_or("glibc.malloc.hugetlb=1".into()))
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()?;

@@ -29,14 +29,13 @@ fn it_certifies_a_plugin_and_writes_its_reports() {
     assert_eq!(code, 0, "{text}");
 
     let certificate = Certificate::read(folder.path().join("c.json")).unwrap();
-    assert_eq!(
-        (certificate.level, certificate.seed, certificate.every),
-        (Some(Level::Partial), 3, 7)
-    );
+    assert_eq!((certificate.level, certificate.seed, certificate.every), (None::<Level>, 3, 7));
     assert_eq!(certificate.subject.sha256.map(|hash| hash.len()), Some(64));
     let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
     assert_eq!(read("c.xml").matches("<testcase ").count(), certificate.claims.len());
-    assert!(read("c.html").contains("_fused_adamw_"));
+    assert!(text.contains("certifies nothing") && text.contains("largest call"), "{text}");
+    let (page, date) = (read("c.html"), certificate.date.unwrap());
+    assert!(page.contains("_fused_adamw_") && page.contains(&date) && date.len() == 10);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod command;
 mod constraints;
 mod frozen;
 mod library;
+mod operators;
 mod processes;
 
 use std::path::PathBuf;

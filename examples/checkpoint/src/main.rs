@@ -75,7 +75,7 @@ fn main() -> Result<()> {
         .init();
     let Cli { checkpoint, plugins, steps } = Cli::parse();
 
-    let runtime = Runtime::builder().profile_from_env()?.build();
+    let runtime = Runtime::builder().profile_from_env()?.check_from_env()?.build();
     runtime.load_folder(
         plugins.map_or_else(|| std::env::current_exe().map(|path| path.with_file_name("")), Ok)?,
     )?;

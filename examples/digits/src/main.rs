@@ -66,7 +66,7 @@ fn main() -> Result<()> {
 }
 
 fn open(options: &Options) -> Result<Device> {
-    let runtime = Runtime::builder().profile_from_env()?.build();
+    let runtime = Runtime::builder().profile_from_env()?.check_from_env()?.build();
     runtime.set_strict(options.strict);
     runtime.set_seed(options.seed);
     let plugin = options.plugin.as_ref().map(|path| runtime.load(path)).transpose()?;

@@ -52,7 +52,7 @@ struct Options {
 fn main() -> Result<()> {
     env_logger::init_from_env(env_logger::Env::default().default_filter_or("warn"));
     let options @ Options { runs, population, dimensions, generations, .. } = &Options::parse();
-    let runtime = Runtime::builder().profile_from_env()?.build();
+    let runtime = Runtime::builder().profile_from_env()?.check_from_env()?.build();
     runtime.set_strict(options.strict);
     runtime.set_seed(options.seed);
     runtime.define(fitness::definition())?;

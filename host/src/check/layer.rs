@@ -79,7 +79,7 @@ impl Layer {
         found: &Observation,
     ) -> Option<String> {
         let (case, call) = (&sample.case, &sample.real.call);
-        let expectation = match oracle::expect(case, rules(device, call)) {
+        let expectation = match oracle::expect(case, rules(device, call), None) {
             Ok(expectation) => expectation,
             Err(error) => {
                 log::debug!("{} is not checked: {error:#}", call.kernel());
@@ -92,12 +92,12 @@ impl Layer {
         let json = saved::case(case, (variant, &fault), &expectation, Some(found));
         let (names, dtype) = ([device.plugin().name(), call.kernel()], case.storages[0].dtype);
         let replay = match saved::write(&self.check.failures, names, &[dtype], &json) {
-            Ok(file) => {
+            (file, Ok(())) => {
                 let plugin = device.plugin().path().map(|it| format!("{} ", it.display()));
                 let (plugin, file) = (plugin.unwrap_or_default(), file.display());
                 format!("to run it again: conformance {plugin}--device {device} --replay {file}")
             }
-            Err(error) => format!("{error:#}"),
+            (_, Err(error)) => format!("{error:#}"),
         };
         let what = call.describe(&case.storages);
         Some(format!(

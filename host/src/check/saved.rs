@@ -65,18 +65,19 @@ pub fn case(
     merged(head(last, variant, fault), rest)
 }
 
-/// Writes a case to the file of its driver, kernel and dtypes, and gives that.
+/// Writes a case to the file of its driver, kernel and dtypes. It gives that file, and why it could
+/// not be written.
 pub fn write(
     folder: &Path,
     [driver, kernel]: [&str; 2],
     dtypes: &[DType],
     case: &Json,
-) -> Result<PathBuf> {
+) -> (PathBuf, Result<()>) {
     let name = [driver].into_iter().chain(kernel.split("::"));
     let name = Vec::from_iter(name.chain(dtypes.iter().map(|dtype| dtype.name())));
     let file = folder.join(name.join("-") + ".json");
-    let written =
-        std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&file, format!("{case}\n")));
-    written.with_context(|| format!("cannot write {}", file.display()))?;
-    Ok(file)
+    let written = std::fs::create_dir_all(folder)
+        .and_then(|()| opdock_base::replace_file(&file, format!("{case}\n")));
+    let written = written.with_context(|| format!("cannot write {}", file.display()));
+    (file, written)
 }

@@ -19,7 +19,7 @@ use opdock_plugin::{Constraint, Extents, KernelInfo};
 use crate::certificate::Subject;
 use crate::ops::definitions::fitting::{self, Axes};
 use crate::ops::router::caller;
-use crate::{Device, Operator, Plugin, Result, Tensor};
+use crate::{Device, Operator, Plugin, Result, Tensor, Value};
 
 /// The operator whose arguments a kernel of that name is given.
 pub fn operator_of(kernel: &str) -> Option<&'static Operator> {
@@ -49,6 +49,14 @@ pub fn core_extents(kernel: &str, constraints: &[Constraint], axis: char) -> Opt
 /// Whether the host sends some calls of a core kernel to the host route, for its constraints.
 pub fn has_calls_that_never_fit(kernel: &KernelInfo) -> bool {
     fitting::has_calls_that_never_fit(kernel)
+}
+
+/// The same value, with each of its tensors replaced.
+pub fn map_tensors(
+    value: &Value,
+    mut replace: impl FnMut(&Tensor) -> Result<Tensor>,
+) -> Result<Value> {
+    value.map_tensors(&mut replace)
 }
 
 /// A tensor, as an operand of a [`Group`].

@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use opdock_faulty::{BASE, Defect, LEGAL, TILED, defects};
+use opdock_faulty::{BASE, Defect, LEGAL, TILED, UNDECLARED, defects};
 use rayon::iter::{ParallelBridge, ParallelIterator};
 use serde_json::Value;
 
-/// Shows that the suite passes the three sound devices, and fails each defect in its own kernel.
+/// Shows that the suite passes the four sound devices, and fails each defect in its own kernel.
 #[derive(Parser)]
 struct Cli {
     /// The indices of the devices [default: all]
@@ -48,7 +48,14 @@ impl Cli {
 
     fn passes(&self, device: usize) -> Result<String> {
         let (certificate, printed) = self.run(device, &[])?;
-        Ok(format!("certified: {}", certificate["level"].as_str().context(printed)?))
+        let level = certificate["level"].as_str().context(printed)?;
+        let wanted = if [BASE, TILED].contains(&device) { "complete" } else { "partial" };
+        ensure!(
+            level == wanted,
+            "it is {level}, and should be {wanted}: {}",
+            certificate["shortfalls"]
+        );
+        Ok(format!("certified: {level}"))
     }
 
     /// A filter changes no case, so this is the part of the default run that can see the defect.
@@ -71,7 +78,7 @@ impl Cli {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
-    let all = [(LEGAL, None), (BASE, None), (TILED, None)].into_iter();
+    let all = [(LEGAL, None), (BASE, None), (TILED, None), (UNDECLARED, None)].into_iter();
     let mut chosen: Vec<_> = all.chain(defects().map(|(index, own)| (index, Some(own)))).collect();
     if let Some(unknown) = cli.devices.iter().find(|&&index| index >= chosen.len()) {
         _ = writeln!(io::stderr(), "error: there is no device {unknown}");

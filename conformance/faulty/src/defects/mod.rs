@@ -3,6 +3,7 @@
 mod attention;
 mod convolution;
 mod layout;
+mod models;
 mod numbers;
 mod optional;
 mod products;
@@ -124,8 +125,9 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
         optional::DEFECTS,
         attention::DEFECTS,
         convolution::DEFECTS,
+        models::DEFECTS,
     ];
-    (crate::TILED + 1..).zip(tables.into_iter().flatten())
+    (crate::UNDECLARED + 1..).zip(tables.into_iter().flatten())
 }
 
 const fn defect(kind: Kind, claim: &'static str, name: &'static str, fault: Fault) -> Defect {

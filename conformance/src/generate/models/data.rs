@@ -162,7 +162,7 @@ pub(super) fn small_call(call: &Call, seconds: f64) -> Option<(Axes, Call)> {
 /// The same outline and seed give the same case, so a file needs to hold no more than those.
 pub(crate) fn drawn(Outline { call, dtypes }: Outline, seed: u64) -> Option<Case> {
     let (axes, mut small) =
-        (0..7).find_map(|doublings| small_call(&call, 0.3 * f64::from(1 << doublings)))?;
+        (0..10).find_map(|doublings| small_call(&call, 0.15 * f64::from(1 << doublings)))?;
     for view in small.views_mut() {
         let stored = view
             .shape

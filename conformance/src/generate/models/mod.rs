@@ -49,7 +49,12 @@ pub(super) fn covers(operator: &opdock::Operator) -> bool {
 }
 
 /// The cases of a callee, with that share of the default budget.
-pub(super) fn plans(callee: &Callee, declared: &Declared, mut budget: f64, seed: u64) -> Vec<Plan> {
+pub(super) fn plans(
+    callee: &Callee<'_>,
+    declared: &Declared,
+    mut budget: f64,
+    seed: u64,
+) -> Vec<Plan> {
     let family = match callee {
         Callee::Program(program) if program.has_rows() => &shapes::ROWS,
         Callee::Kernel(operator, _) if !testing::form(operator).pointwise => {
@@ -58,8 +63,12 @@ pub(super) fn plans(callee: &Callee, declared: &Declared, mut budget: f64, seed:
         }
         _ => &shapes::POINTWISE,
     };
+    let mut random = Rng::with_seed(seed);
+    let is_half = matches!(callee, Callee::Kernel(_, DType::F16 | DType::BF16));
+    let copies = family.copies[usize::from(is_half && budget <= 1.0)];
+    let all = (0..copies).flat_map(|copy| family.shapes.iter().map(move |it| (it, copy)));
     let mut all = Vec::from_iter(
-        (0..family.copies).flat_map(|copy| family.shapes.iter().map(move |it| (it, copy))),
+        all.map(|(it, copy)| (it, if copies == 1 { random.usize(..2) } else { copy })),
     );
     let is_usual = |dtype: &DType| dtype.is_float() && *dtype != DType::F64;
     let count = match callee {
@@ -70,12 +79,11 @@ pub(super) fn plans(callee: &Callee, declared: &Declared, mut budget: f64, seed:
             all.len()
         }
         // Models seldom compute in the other dtypes, which have no matrix units to be fast on.
-        Callee::Kernel(..) => {
+        _ => {
             budget /= 4.0;
             all.len().div_ceil(6)
         }
     };
-    let mut random = Rng::with_seed(seed);
     random.shuffle(&mut all);
     let rewrites =
         [Some(Rewrite::Upload), None, Some(Rewrite::Copy), None, Some(Rewrite::Program), None];
@@ -96,10 +104,11 @@ fn halved(extent: i64) -> i64 {
 }
 
 impl Plan {
-    fn outline(&self, callee: &Callee, declared: &Declared) -> Option<Outline> {
+    fn outline(&self, callee: &Callee<'_>, declared: &Declared) -> Option<Outline> {
         let placement = (declared, self.copy == 1 && self.seed.is_multiple_of(2));
         match callee {
             Callee::Program(program) => calls::launch(program, placement, self.seed, &self.extents),
+            Callee::Defined(..) => None,
             &Callee::Kernel(operator, dtype) => (0..ATTEMPTS).find_map(|attempt| {
                 let build = |builder: &mut _| (self.family.build)(builder, &self.extents);
                 calls::kernel((operator, dtype), placement, mix((self.seed, attempt)), build)
@@ -182,7 +191,7 @@ impl Plan {
     }
 
     /// With its final extents, unless the callee takes no call of this shape.
-    pub(crate) fn settled(&self, callee: &Callee, declared: &Declared) -> Option<Self> {
+    pub(crate) fn settled(&self, callee: &Callee<'_>, declared: &Declared) -> Option<Self> {
         let (outline, mut plan) = (|plan: &Self| plan.outline(callee, declared), self.clone());
         if let Some(budget) = plan.budget.take() {
             plan = plan.cut(budget, outline)?;
@@ -191,7 +200,7 @@ impl Plan {
         plan.constrain(declared, outline)
     }
 
-    pub(crate) fn draw(&self, callee: &Callee, declared: &Declared) -> Option<Case> {
+    pub(crate) fn draw(&self, callee: &Callee<'_>, declared: &Declared) -> Option<Case> {
         let mut case =
             drawn(self.settled(callee, declared)?.outline(callee, declared)?, self.seed)?;
         case.large.as_mut()?.rewrite = self.rewrite;

@@ -14,15 +14,16 @@ pub(super) struct Family {
     pub(super) cut: &'static [usize],
     /// The extents that are also drawn just off their tiles.
     pub(super) varied: &'static [usize],
-    /// How many cases each shape has: one as it is, then one with all extents off, then one with one.
-    pub(super) copies: usize,
+    /// How many cases each shape has in f32, and in a half type. The first is the shape as it is, the
+    /// second has all extents off, and the third has one. A lone case is either of the first two.
+    pub(super) copies: [usize; 2],
     /// The oracle's seconds for one case.
     pub(super) seconds: f64,
     pub(super) build: fn(&mut Builder, &[i64]) -> Option<()>,
 }
 
 const ORDINARY: Family =
-    Family { shapes: &[], cut: &[], varied: &[], copies: 2, seconds: 0.3, build: |_, _| None };
+    Family { shapes: &[], cut: &[], varied: &[], copies: [2, 2], seconds: 0.3, build: |_, _| None };
 
 /// The batch, the rows, the depth and the columns.
 #[rustfmt::skip]
@@ -42,7 +43,7 @@ static PRODUCTS: Family = Family {
     ],
     cut: &[0, 1],
     varied: &[1, 2, 3, 0],
-    copies: 3,
+    copies: [3, 2],
     build: calls::product,
     ..ORDINARY
 };
@@ -80,10 +81,12 @@ static ATTENTION: Family = Family {
     ],
     cut: &[0, 1, 3, 2, 4],
     varied: &[3, 4],
-    seconds: 1.0,
+    copies: [2, 1],
+    seconds: 1.2,
     build: calls::attention,
-    ..ORDINARY
 };
+
+static ATTENTION_BACKWARD: Family = Family { copies: [1, 1], seconds: 0.7, ..ATTENTION };
 
 /// The extents before, along and after the dimension that is normalized, reduced, scanned or sorted.
 #[rustfmt::skip]
@@ -142,7 +145,8 @@ pub(super) fn family(op: &str) -> Option<&'static Family> {
     Some(match op {
         _ if factors(op).is_some() => &PRODUCTS,
         "convolution" | "convolution_backward" => &CONVOLUTIONS,
-        "_attention" | "_attention_backward" | "scaled_dot_product_attention" => &ATTENTION,
+        "_attention_backward" => &ATTENTION_BACKWARD,
+        "_attention" | "scaled_dot_product_attention" => &ATTENTION,
         _ if is(ALONG) || is("core::scan core::sort rotary_embedding sum mean max min") => &ROWS,
         _ if is(images) || op.starts_with("_native_batch_norm") => &IMAGES,
         _ if is("core::gather core::scatter embedding embedding_dense_backward") => &INDEXING,

@@ -108,6 +108,9 @@ struct Target {
     /// A setting of a driver's own, such as cpu.threads=1
     #[arg(long = "option", value_name = "DRIVER.NAME=VALUE", global = true)]
     options: Vec<String>,
+    /// Compares launches with the reference, and fails at a wrong one: a sample of them, or all
+    #[arg(long, value_name = "sample|all", global = true, num_args = 0..=1, require_equals = true, default_missing_value = "sample")]
+    check: Option<opdock::check::Check>,
     /// Makes the host route an error
     #[arg(long, global = true)]
     strict: bool,
@@ -164,7 +167,8 @@ impl Target {
     }
 
     fn open(&self) -> Result<Device> {
-        let builder = Runtime::builder().profile_from_env()?;
+        let builder = Runtime::builder().profile_from_env()?.check_from_env()?;
+        let builder = self.check.iter().cloned().fold(builder, RuntimeBuilder::check);
         if let Some(certificate) = &self.certificate {
             let [plugin] = &self.plugins[..] else { bail!("a certificate is for one plugin") };
             let runtime = self.runtime(builder)?;

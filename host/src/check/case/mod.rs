@@ -6,6 +6,7 @@ mod storage;
 use std::collections::BTreeMap;
 
 use crate::internal::testing::{self, Use, plain};
+use crate::ops::{custom, symbols};
 use crate::{DType, Operator, Tensor, Value};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
@@ -100,6 +101,15 @@ pub struct View {
     pub offset: i64,
     pub shape: Vec<i64>,
     pub strides: Vec<i64>,
+}
+
+/// The operator of a call: a built-in one by its name, or a custom one by its whole schema.
+pub fn operator(op: &str) -> crate::Result<&'static Operator> {
+    if op.contains('(') {
+        custom::parse(op).and_then(symbols::operator)
+    } else {
+        Operator::named(op)
+    }
 }
 
 /// The position of each element of a view, in row-major order.
@@ -219,7 +229,7 @@ impl Call {
             Self::Launch { program, .. } if program.is_row_program() => ROW_PROGRAMS,
             Self::Launch { .. } => PROGRAMS,
             Self::Kernel { op, .. } => {
-                Operator::named(op).ok().and_then(Operator::kernel_name).unwrap_or(op)
+                operator(op).ok().and_then(Operator::kernel_name).unwrap_or(op)
             }
         }
     }
@@ -240,7 +250,7 @@ impl Call {
     pub fn describe(&self, storages: &[Storage]) -> String {
         let ordered = match self {
             Self::Kernel { op, args, .. } => {
-                let names = Operator::named(op).map(|it| testing::form(it).parameters);
+                let names = operator(op).map(|it| testing::form(it).parameters);
                 let given = names.into_iter().flatten().filter_map(|it| args.get(it.name));
                 given.flat_map(Argument::views).collect()
             }
@@ -283,7 +293,7 @@ impl Call {
                 outputs.filter_map(Operand::view).collect()
             }
             Self::Kernel { op, args, outputs } => {
-                let forms = Operator::named(op).map(testing::form);
+                let forms = operator(op).map(testing::form);
                 let mutated = (forms.into_iter().flat_map(|form| form.parameters))
                     .filter(|parameter| parameter.usage == Use::Mutated)
                     .filter_map(|parameter| args.get(parameter.name));

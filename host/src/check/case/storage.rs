@@ -61,6 +61,10 @@ impl Storage {
         self.bytes.len() / self.dtype.size()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
     pub fn element(&self, position: usize) -> &[u8] {
         &self.bytes[position * self.dtype.size()..][..self.dtype.size()]
     }

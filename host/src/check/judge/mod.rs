@@ -5,7 +5,7 @@ mod ties;
 use crate::DType;
 
 use crate::check::case::{Case, Observation, Storage, number};
-use crate::check::oracle::{Estimate, Expectation, Expected, Format, Freedom};
+use crate::check::oracle::{Estimate, Expectation, Expected, Format, Freedom, Interval};
 
 /// How far the worst of some right values is from the reference's.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,13 +35,12 @@ pub fn judge(
     observation: &Observation,
 ) -> Result<Accuracy, String> {
     let settled = ties::settle(case, expectation, observation)?;
-    let (either_zero, mut accuracy) =
-        (expectation.rules.freedom != Freedom::None, Accuracy::default());
+    let (leeway, mut accuracy) = (Leeway::of(case, expectation.rules.freedom), Accuracy::default());
     for (index, (expected, actual)) in
         expectation.storages.iter().zip(&observation.storages).enumerate()
     {
         let Some(actual) = settled.get(&index).or(actual.as_ref()) else { continue };
-        compare(expected, actual, either_zero, &mut accuracy).map_err(|wrong| {
+        compare(expected, actual, leeway, &mut accuracy).map_err(|wrong| {
             let written = case.writes().filter(|view| view.storage == index);
             let inside = written.flat_map(|view| view.positions()).any(|at| at == wrong.first);
             let what = if !inside {
@@ -69,12 +68,38 @@ pub fn judge(
             let (wanted, found) = (&expected.block.shape, &actual.shape);
             return Err(format!("result {index} has shape {found:?}, and should have {wanted:?}"));
         }
-        compare(expected, &actual.elements, either_zero, &mut accuracy).map_err(|wrong| {
+        compare(expected, &actual.elements, leeway, &mut accuracy).map_err(|wrong| {
             let values = wrong.describe(expected, &actual.elements);
             format!("element {} of result {index} is wrong: {values}", wrong.first)
         })?;
     }
     Ok(accuracy)
+}
+
+/// What a kernel with a formula of its own may give beyond the definition's results.
+#[derive(Clone, Copy)]
+struct Leeway {
+    either_zero: bool,
+    /// Whether an infinite input ends as an infinity or as NaN depends on the algorithm.
+    infinity_for_nan: bool,
+}
+
+impl Leeway {
+    fn of(case: &Case, freedom: Freedom) -> Self {
+        let has_infinity = |it: &Storage| {
+            it.dtype.is_float() && (0..it.len()).any(|at| f64::from_bits(it.get(at)).is_infinite())
+        };
+        Self {
+            either_zero: freedom != Freedom::None,
+            infinity_for_nan: freedom == Freedom::Algorithm
+                && case.storages.iter().any(has_infinity),
+        }
+    }
+
+    fn allows(self, allowed: Interval, value: f64) -> bool {
+        let allowed = if self.either_zero { allowed.with_either_zero() } else { allowed };
+        allowed.contains(value) || (self.infinity_for_nan && allowed.nan && value.is_infinite())
+    }
 }
 
 struct Wrong {
@@ -105,7 +130,7 @@ impl Wrong {
 fn compare(
     expected: &Expected,
     actual: &Storage,
-    either_zero: bool,
+    leeway: Leeway,
     accuracy: &mut Accuracy,
 ) -> Result<(), Wrong> {
     if expected.values().bytes == actual.bytes {
@@ -121,10 +146,8 @@ fn compare(
             return no_bool || !estimate.is_unconstrained();
         }
         let value = f64::from_bits(actual.get(position));
-        let allowed =
-            if either_zero { estimate.allowed.with_either_zero() } else { estimate.allowed };
         accuracy.note(estimate, value, actual.dtype);
-        !allowed.contains(value)
+        !leeway.allows(estimate.allowed, value)
     });
     wrong.next().map_or(Ok(()), |first| Err(Wrong { first, count: 1 + wrong.count() }))
 }

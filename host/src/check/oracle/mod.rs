@@ -20,7 +20,7 @@ mod tests;
 use std::cell::RefCell;
 
 use crate::internal::{framework, testing};
-use crate::{Device, Operator, Runtime, Tensor, Value};
+use crate::{Device, Runtime, Tensor, Value};
 use anyhow::{Context as _, anyhow, ensure};
 use opdock_driver::reference::Passes;
 use opdock_plugin::program::{Opcode, Program};
@@ -33,7 +33,9 @@ pub use estimate::Estimate;
 pub use interval::{Format, Interval};
 pub use rules::{Freedom, REDUCED_PRECISION, Rules};
 
-use crate::check::case::{Argument, Block, Call, Case, Storage, View, values, with_groups};
+use crate::check::case::{
+    Argument, Block, Call, Case, Storage, View, operator, values, with_groups,
+};
 use memory::Buffer;
 
 const DRIVER: Table = driver_table!("oracle", Oracle: Kernels + Programs);
@@ -116,8 +118,15 @@ pub fn device() -> Device {
     DEVICE.with(Device::clone)
 }
 
+/// Computes a custom operator on a device.
+pub type Definition<'a> = &'a dyn Fn(&Device, &[Value]) -> anyhow::Result<Vec<Value>>;
+
 /// It is an error if the case is invalid, or has no one right answer.
-pub fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
+pub fn expect(
+    case: &Case,
+    rules: Rules,
+    definition: Option<Definition<'_>>,
+) -> anyhow::Result<Expectation> {
     let device = device();
     let uploaded = Tensors::new(case, &device)?;
     STATE.set(State { rules, ..State::default() });
@@ -133,8 +142,12 @@ pub fn expect(case: &Case, rules: Rules) -> anyhow::Result<Expectation> {
                 Vec::new()
             }
             Call::Kernel { op, args, outputs } => {
-                let arguments = values(Operator::named(op)?, args, &|view| uploaded.get(view))?;
-                deliver(&uploaded, device.call(op, &arguments)?, outputs)?
+                let arguments = values(operator(op)?, args, &|view| uploaded.get(view))?;
+                let results = match definition {
+                    Some(definition) => definition(&device, &arguments)?,
+                    None => device.call(op, &arguments)?,
+                };
+                deliver(&uploaded, results, outputs)?
             }
         });
     }

@@ -230,8 +230,14 @@ fn run_restaged(
     owner: &str,
 ) -> Result<Vec<Value>> {
     let refusal = |why| invalid!("only a kernel of the driver {owner} implements it, and {why}");
+    let is_declared =
+        |dtype| device.claim(operator.kernel).is_some_and(|it| it.info.dtypes.contains(&dtype));
     let claim =
         native::claim(device, operator, values, metas).map_err(|decline| match decline {
+            Decline::NoKernel(_, dtype) if is_declared(dtype) => refusal(format!(
+                "that of {device} for {dtype} is switched off, by disable_kernel or by a certificate \
+                 that does not vouch for it: `conformance --operators` certifies such a kernel"
+            )),
             Decline::NoKernel(_, dtype) => refusal(format!("{device} has none for {dtype}")),
             other => refusal(other.to_string()),
         })?;
