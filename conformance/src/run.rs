@@ -178,7 +178,9 @@ impl Run<'_> {
         let keys = std::slice::from_ref(key);
         self.progress.set_message(key.0.clone());
         for &scenario in scenarios.iter().take_while(|_| !self.is_stopped()) {
+            let began = Instant::now();
             let verdict = trial::check(worker, scenario)?;
+            log::trace!("{key:?} {:?}: done in {:.1?}", scenario.check, began.elapsed());
             let Some(fault) = self.score.lock().count_scenario(key, scenario, verdict) else {
                 continue;
             };

@@ -106,7 +106,7 @@ fn a_bad_profile_is_refused_with_its_cause() {
         fs::write(&file, text).unwrap();
         says(&mut advise(file.path()), code, &[cause]);
     }
-    file.as_file().set_len(1 << 30).unwrap();
+    fs::File::create(&file).unwrap().set_len(1 << 30).unwrap();
     says(&mut advise(file.path()), 1, &["over 256 MiB"]);
     says(&mut advise(Path::new("absent.json")), 1, &["absent.json"]);
 }

@@ -60,6 +60,7 @@ coded_enum! {
 
 impl Opcode {
     /// How many earlier instructions it reads.
+    #[inline]
     pub const fn arity(self) -> usize {
         use Opcode::*;
         match self {
@@ -72,6 +73,7 @@ impl Opcode {
     }
 
     /// Whether it gives a bool from two numbers.
+    #[inline]
     pub const fn is_comparison(self) -> bool {
         matches!(self, Self::Eq | Self::Ne | Self::Lt | Self::Le)
     }

@@ -49,6 +49,7 @@ pub(super) fn narrowed(dtype: DType, value: Word) -> Word {
 }
 
 /// The value of an element in memory.
+#[inline(always)]
 pub fn decode(dtype: DType, element: &[u8]) -> Word {
     match dtype {
         DType::Bool => (element[0] != 0).into(),
@@ -65,6 +66,7 @@ pub fn decode(dtype: DType, element: &[u8]) -> Word {
 }
 
 /// f16 and bf16 are rounded from f32, the type that they are computed in.
+#[inline(always)]
 pub fn encode(dtype: DType, value: Word, element: &mut [u8]) {
     match dtype {
         DType::Bool | DType::U8 | DType::I8 => element[0] = value as u8,

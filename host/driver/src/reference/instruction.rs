@@ -52,6 +52,7 @@ pub fn total(ty: Type, combined: Word) -> Word {
     if ty.is_float() { overflowed(ty, combined) } else { wrapped(ty, combined.into()) }
 }
 
+#[inline]
 fn overflowed(ty: Type, value: Word) -> Word {
     let declared = rounded(ty, value);
     if real(declared).is_infinite() { declared } else { value }
@@ -90,6 +91,7 @@ fn compare<T: PartialOrd>(opcode: Opcode, a: T, b: T) -> Word {
 }
 
 /// A floating-point instruction in f64.
+#[inline(always)]
 pub fn on_floats(opcode: Opcode, a: f64, b: f64) -> f64 {
     match opcode {
         Opcode::Add => a + b,
@@ -126,6 +128,7 @@ pub fn on_floats(opcode: Opcode, a: f64, b: f64) -> f64 {
 }
 
 /// On values of `width` bits. The caller wraps the result, which is how `MIN / -1` becomes `MIN`.
+#[inline]
 fn on_integers(opcode: Opcode, width: i128, a: i128, b: i128) -> i128 {
     let shift = if (0..width).contains(&b) { b } else { width };
     match opcode {

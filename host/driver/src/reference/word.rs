@@ -8,16 +8,19 @@ use opdock_plugin::{Reduction, Type};
 /// An i32 is sign-extended, a u32 is zero-extended, and a bool is 0 or 1.
 pub(super) type Word = u64;
 
+#[inline]
 pub(super) fn real(word: Word) -> f64 {
     f64::from_bits(word)
 }
 
 /// The value of an integer or bool, in a type that holds those of every other.
+#[inline]
 pub(super) fn integer(ty: Type, word: Word) -> i128 {
     if ty.is_unsigned() { word.into() } else { (word as i64).into() }
 }
 
 /// The low bits of `value`, as an integer or bool.
+#[inline]
 pub(super) fn wrapped(ty: Type, value: i128) -> Word {
     match ty {
         Type::Bool => value as Word & 1,
@@ -28,16 +31,19 @@ pub(super) fn wrapped(ty: Type, value: i128) -> Word {
 }
 
 /// The value without the extra precision that an f32 is held in.
+#[inline]
 pub(super) fn rounded(ty: Type, word: Word) -> Word {
     if ty == Type::F32 { f64::from(real(word) as f32).to_bits() } else { word }
 }
 
 /// Unlike `f64::min`, it keeps a NaN.
+#[inline]
 pub(super) fn least(a: f64, b: f64) -> f64 {
     if a.is_nan() || a < b { a } else { b }
 }
 
 /// Unlike `f64::max`, it keeps a NaN.
+#[inline]
 pub(super) fn greatest(a: f64, b: f64) -> f64 {
     if a.is_nan() || a > b { a } else { b }
 }
@@ -65,6 +71,7 @@ pub fn identity(reduction: Reduction, ty: Type) -> Word {
 }
 
 /// One step of a reduction, in f64 or i64. The store rounds or wraps the total.
+#[inline]
 pub fn combine(reduction: Reduction, ty: Type, total: Word, value: Word) -> Word {
     let (a, b, i, j) = (real(total), real(value), total as i64, value as i64);
     match (reduction, ty.is_float()) {

@@ -65,10 +65,12 @@ impl Storage {
         self.bytes.is_empty()
     }
 
+    #[inline]
     pub fn element(&self, position: usize) -> &[u8] {
         &self.bytes[position * self.dtype.size()..][..self.dtype.size()]
     }
 
+    #[inline]
     pub fn element_mut(&mut self, position: usize) -> &mut [u8] {
         &mut self.bytes[position * self.dtype.size()..][..self.dtype.size()]
     }

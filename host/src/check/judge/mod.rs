@@ -98,7 +98,8 @@ impl Leeway {
 
     fn allows(self, allowed: Interval, value: f64) -> bool {
         let allowed = if self.either_zero { allowed.with_either_zero() } else { allowed };
-        allowed.contains(value) || (self.infinity_for_nan && allowed.nan && value.is_infinite())
+        allowed.contains(value)
+            || (self.infinity_for_nan && allowed.has_nan() && value.is_infinite())
     }
 }
 

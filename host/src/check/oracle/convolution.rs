@@ -102,7 +102,7 @@ impl Convolution<'_> {
         // A kernel may pad either kind of image with zeros, and multiply those or not.
         let meet_padding = b.iter().chain(if wanted == WEIGHT { &a[..] } else { &[] });
         let is_free = ty.is_float()
-            && meet_padding.into_iter().any(|it| it.allowed.nan || it.allowed.has_infinity());
+            && meet_padding.into_iter().any(|it| it.allowed.has_nan() || it.allowed.has_infinity());
         let results = sums.iter().map(Fold::result);
         store(
             target,

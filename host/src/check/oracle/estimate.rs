@@ -14,6 +14,7 @@ pub struct Estimate {
 }
 
 impl Estimate {
+    #[inline(always)]
     pub fn exact(ty: Type, word: u64) -> Self {
         match ty.is_float() {
             true => Self { word, allowed: Interval::point(f64::from_bits(word)) },
@@ -37,7 +38,7 @@ impl Estimate {
     /// Whether it allows one value.
     pub(super) fn is_exact(self) -> bool {
         let numbers = self.allowed.has_numbers();
-        !numbers || (self.allowed.is_point() && !self.allowed.nan)
+        !numbers || (self.allowed.is_point() && !self.allowed.has_nan())
     }
 
     /// This value, where a driver may as well take the other.
@@ -49,6 +50,7 @@ impl Estimate {
     }
 
     /// As a tensor of that dtype holds it.
+    #[inline(always)]
     pub(super) fn stored(self, dtype: DType) -> Self {
         let element = &mut [0; 8][..dtype.size()];
         encode(dtype, self.word, element);

@@ -19,6 +19,7 @@ impl RowFolds {
     }
 
     /// Takes the next term, and gives the result of the row if this ends it.
+    #[inline(always)]
     pub(super) fn push(&mut self, term: Estimate) -> Option<Estimate> {
         self.current.push(term);
         let is_whole = self.current.count == self.length;
@@ -86,7 +87,11 @@ impl Fold {
             Reduction::Min => (Opcode::Min, allowed),
             _ => (Opcode::Max, allowed),
         };
-        self.total = Rules::default().apply(opcode, DType::F64, [self.total, term], false);
+        let (exact, both) = (Rules::default(), [self.total, term]);
+        self.total = match opcode {
+            Opcode::Add => exact.apply(Opcode::Add, DType::F64, both, false),
+            _ => exact.apply(opcode, DType::F64, both, false),
+        };
         self.zeros += usize::from(opcode == Opcode::Add && term.magnitude() == 0.0);
         // An infinite term is in the total. One that may be finite or not may be the largest number.
         if !term.has_numbers()

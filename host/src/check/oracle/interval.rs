@@ -8,7 +8,8 @@ use opdock_plugin::DType;
 pub struct Interval {
     pub low: f64,
     pub high: f64,
-    pub nan: bool,
+    /// 1 or 0. A `bool` would leave padding, whose copying stalls the processor in every step.
+    nan: u64,
 }
 
 /// What is needed of a floating dtype.
@@ -20,6 +21,7 @@ pub struct Format {
 }
 
 impl Format {
+    #[inline(always)]
     pub fn of(dtype: DType) -> Self {
         let (epsilon, least_normal, greatest) = match dtype {
             DType::F16 => (1.0 / 1024.0, 1.0 / 16384.0, 65504.0),
@@ -31,6 +33,7 @@ impl Format {
     }
 
     /// The unit in the last place of `value`.
+    #[inline(always)]
     pub fn ulp(&self, value: f64) -> f64 {
         const EXPONENT: u64 = 0x7ff << 52;
         let magnitude = value.abs().clamp(self.least_normal, self.greatest);
@@ -38,6 +41,7 @@ impl Format {
     }
 }
 
+#[inline(always)]
 fn rounded(value: f64, dtype: DType) -> f64 {
     match dtype {
         DType::F64 => value,
@@ -51,29 +55,35 @@ fn rounded(value: f64, dtype: DType) -> f64 {
 }
 
 impl Interval {
-    pub const EMPTY: Self = Self { low: f64::INFINITY, high: f64::NEG_INFINITY, nan: false };
-    pub const NAN: Self = Self { nan: true, ..Self::EMPTY };
-    pub const ANY: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY, nan: true };
+    pub const EMPTY: Self = Self { low: f64::INFINITY, high: f64::NEG_INFINITY, nan: 0 };
+    pub const NAN: Self = Self { nan: 1, ..Self::EMPTY };
+    pub const ANY: Self = Self { low: f64::NEG_INFINITY, high: f64::INFINITY, nan: 1 };
     pub const ZEROS: Self = Self::between(-0.0, 0.0);
 
     pub const fn between(low: f64, high: f64) -> Self {
-        Self { low, high, nan: false }
+        Self { low, high, nan: 0 }
     }
 
+    #[inline(always)]
     pub fn point(value: f64) -> Self {
         if value.is_nan() { Self::NAN } else { Self::between(value, value) }
     }
 
+    #[inline(always)]
     pub fn hull(self, other: Self) -> Self {
         Self {
             low: std::cmp::min_by(self.low, other.low, f64::total_cmp),
             high: std::cmp::max_by(self.high, other.high, f64::total_cmp),
-            nan: self.nan || other.nan,
+            nan: self.nan | other.nan,
         }
     }
 
     pub fn with(self, value: f64) -> Self {
         self.hull(Self::point(value))
+    }
+
+    pub fn has_nan(self) -> bool {
+        self.nan != 0
     }
 
     pub fn has_numbers(self) -> bool {
@@ -103,17 +113,19 @@ impl Interval {
 
     pub fn contains(self, value: f64) -> bool {
         match value.is_nan() {
-            true => self.nan,
+            true => self.has_nan(),
             false => self.low.total_cmp(&value).is_le() && value.total_cmp(&self.high).is_le(),
         }
     }
 
     /// Rounding is monotonic, so the ends decide.
+    #[inline(always)]
     pub fn rounded(self, dtype: DType) -> Self {
         Self { low: rounded(self.low, dtype), high: rounded(self.high, dtype), ..self }
     }
 
     /// Moves each finite end outwards by `margin` of it.
+    #[inline(always)]
     pub fn widened(self, margin: impl Fn(f64) -> f64) -> Self {
         let moved =
             |end: f64, sign: f64| if end.is_finite() { end + sign * margin(end) } else { end };
@@ -121,6 +133,7 @@ impl Interval {
     }
 
     /// As [`widened`](Self::widened), but an error in the last places changes no sign but zero's.
+    #[inline(always)]
     pub fn widened_to_zero(self, margin: impl Fn(f64) -> f64) -> Self {
         let mut wide = self.widened(margin);
         if self.low.is_sign_positive() && wide.low <= 0.0 {
@@ -147,7 +160,7 @@ impl Interval {
 
 impl std::fmt::Display for Interval {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let or_nan = if self.nan { " or NaN" } else { "" };
+        let or_nan = if self.has_nan() { " or NaN" } else { "" };
         match self.has_numbers() {
             true => write!(f, "{:?} to {:?}{or_nan}", self.low, self.high),
             false => f.write_str("NaN"),

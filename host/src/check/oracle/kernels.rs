@@ -12,6 +12,7 @@ use super::fold::Fold;
 use super::memory::Buffer;
 use super::tally::Tally;
 use super::{Estimate, Freedom, Oracle, Rules, STATE, convolution};
+use crate::check::case::positions;
 
 pub(super) type Call<'a> = KernelCall<'a, Buffer>;
 type Run = fn(&Call<'_>, Rules) -> Result<()>;
@@ -43,8 +44,12 @@ fn load<const RANK: usize>(
     Ok((elements(tensor, rules), shape))
 }
 
+fn places(tensor: &Tensor<'_, Buffer>) -> impl Iterator<Item = i64> + use<> {
+    positions(tensor.offset, tensor.shape, tensor.strides).into_iter()
+}
+
 pub(super) fn elements(tensor: &Tensor<'_, Buffer>, rules: Rules) -> Vec<Estimate> {
-    tensor.buffer.load(tensor.dtype, tensor.positions().map(|at| at as i64), rules)
+    tensor.buffer.load(tensor.dtype, places(tensor), rules)
 }
 
 pub(super) fn store(
@@ -52,7 +57,7 @@ pub(super) fn store(
     values: Vec<Estimate>,
     rules: Rules,
 ) -> Result<()> {
-    tensor.buffer.store(tensor.dtype, zip(tensor.positions().map(|at| at as i64), values), rules);
+    tensor.buffer.store(tensor.dtype, zip(places(tensor), values), rules);
     Ok(())
 }
 
@@ -91,8 +96,10 @@ fn multiply(
     let term = |x: Estimate, y: Estimate| {
         let (product, zero) =
             (product(x, y, ty, rules), x.allowed.has_zero() || y.allowed.has_zero());
-        let optional =
-            rules.freedom == Freedom::Algorithm && ty.is_float() && zero && product.allowed.nan;
+        let optional = rules.freedom == Freedom::Algorithm
+            && ty.is_float()
+            && zero
+            && product.allowed.has_nan();
         if optional { product.unconstrained() } else { product }
     };
     let mut sums = Vec::with_capacity(output.numel());
@@ -199,8 +206,9 @@ fn sort(call: &Call<'_>, rules: Rules) -> Result<()> {
         });
         let settled = |[a, b]: &[(Estimate, Estimate); 2]| {
             let (x, y) = (a.0.allowed, b.0.allowed);
-            let apart =
-                !x.nan && !y.nan && if descending { y.high < x.low } else { x.high < y.low };
+            let apart = !x.has_nan()
+                && !y.has_nan()
+                && if descending { y.high < x.low } else { x.high < y.low };
             a.0.is_exact() && b.0.is_exact() || apart
         };
         if !row.array_windows().all(settled) {

@@ -22,6 +22,7 @@ pub(super) struct Cells {
 }
 
 impl Cells {
+    #[inline(always)]
     pub(super) fn get(&self, dtype: DType, position: usize) -> Estimate {
         let size = dtype.size();
         let exact = Estimate::exact(

@@ -67,9 +67,12 @@ impl<'a> Machine<'a> {
             .collect();
         self.sweep(pass, |batch, values| {
             for (at, folds, totals) in &mut reductions {
-                let terms = values[at.operands()[0] as usize].iter().cycle().take(batch.len());
-                let finished = terms.filter_map(|&term| folds.push(term));
-                totals.extend(finished.map(|result| reduced(result, at.ty, self.rules)));
+                let terms = &values[at.operands()[0] as usize];
+                for index in 0..batch.len() {
+                    if let Some(result) = folds.push(terms[index.min(terms.len() - 1)]) {
+                        totals.push(reduced(result, at.ty, self.rules));
+                    }
+                }
             }
         });
         zip(&pass.reductions, reductions).for_each(|(&id, (.., all))| self.totals[id] = all);
@@ -91,13 +94,21 @@ impl<'a> Machine<'a> {
         let mut outputs: Vec<_> = outputs.collect();
         self.sweep(pass, |batch, values| {
             for (output, buffer, places, run, folds) in &mut outputs {
-                let computed = values[output.value as usize].iter().copied().cycle();
-                let finished = zip(batch.clone(), computed).filter_map(|(element, value)| {
-                    let value = folds.as_mut().map_or(Some(value), |folds| folds.push(value))?;
-                    let value = self.rules.as_factor(value, output.dtype);
-                    ((element + 1) % *run == 0).then(|| (places[element / *run], value))
-                });
-                buffer.store(output.dtype, finished, self.rules);
+                let (computed, first) = (&values[output.value as usize], batch.start / *run);
+                let at = |index: usize| computed[index.min(computed.len() - 1)];
+                let finished: Vec<_> = match folds {
+                    Some(folds) => (0..batch.len()).filter_map(|it| folds.push(at(it))).collect(),
+                    None => {
+                        let row_ends = (first + 1) * *run - 1 - batch.start..batch.len();
+                        row_ends.step_by(*run).map(at).collect()
+                    }
+                };
+                let factors = finished.iter().map(|&it| self.rules.as_factor(it, output.dtype));
+                buffer.store(
+                    output.dtype,
+                    zip(places[first..].iter().copied(), factors),
+                    self.rules,
+                );
             }
         });
     }

@@ -49,6 +49,7 @@ pub enum Freedom {
 }
 
 /// The header's bound for a function.
+#[inline(always)]
 fn ulps(opcode: Opcode) -> Option<f64> {
     match opcode {
         Sqrt | Exp | Expm1 | Log | Log1p | Log2 | Log10 => Some(3.0),
@@ -61,6 +62,7 @@ fn ulps(opcode: Opcode) -> Option<f64> {
 }
 
 /// Whether the instruction rounds a float.
+#[inline(always)]
 pub(super) fn rounds(opcode: Opcode) -> bool {
     matches!(opcode, Add | Sub | Mul | Div) || ulps(opcode).is_some()
 }
@@ -85,6 +87,7 @@ impl Rules {
     }
 
     /// As a tensor of that dtype holds a value, or as a kernel may that never stores it.
+    #[inline(always)]
     pub(super) fn stored(self, value: Estimate, dtype: DType) -> Estimate {
         let stored = value.stored(dtype);
         match self.keeps_width && dtype.is_float() {
@@ -102,10 +105,12 @@ impl Rules {
         }
     }
 
+    #[inline(always)]
     pub(super) fn flushed(self, values: Interval, dtype: DType) -> Interval {
         if self.flushes_subnormals { values.flushed(dtype) } else { values }
     }
 
+    #[inline(always)]
     pub(super) fn loosened(self, values: Interval, dtype: DType) -> Interval {
         match self.reduced_precision && values.magnitude() > 0.0 {
             true => values.widened_to_zero(|end| end.abs() * self.slack(dtype)),
@@ -115,6 +120,7 @@ impl Rules {
 
     /// What a product may take in place of a computed factor that the definition stores in `dtype`.
     /// A kernel that scales the factor after rounding it, and not before, rounds at other places.
+    #[inline(always)]
     pub(super) fn as_factor(self, value: Estimate, dtype: DType) -> Estimate {
         if !self.rounds_factors || !matches!(dtype, DType::F16 | DType::BF16) {
             return value;
@@ -131,6 +137,9 @@ impl Rules {
 
     /// The results of an instruction in f32 or f64. One with a single operand gets it twice.
     /// `fusable` tells that a sum may take a product in unrounded.
+    ///
+    /// The suite's time goes here. Inlined with a constant opcode, little of it is left.
+    #[inline(always)]
     pub(super) fn apply(
         self,
         opcode: Opcode,
@@ -159,11 +168,8 @@ impl Rules {
                 };
                 if margin > 0.0 && exact.magnitude() > 0.0 && inexact() {
                     // A result that overflowed here may be finite when it is not rounded.
-                    let finite = Interval {
-                        low: exact.low.min(f64::MAX),
-                        high: exact.high.max(f64::MIN),
-                        ..exact
-                    };
+                    let mut finite = exact;
+                    (finite.low, finite.high) = (exact.low.min(f64::MAX), exact.high.max(f64::MIN));
                     let overflowed = !a.has_infinity() && !b.has_infinity() && opcode != Div;
                     let exact = if overflowed { finite } else { exact };
                     exact.widened_to_zero(|end| margin * format.ulp(end))
@@ -199,6 +205,7 @@ impl Rules {
 }
 
 /// Whether `result`, computed in f64, is not the exact one or does not fit `dtype`.
+#[inline(always)]
 fn is_inexact(opcode: Opcode, dtype: DType, a: f64, b: f64, result: f64) -> bool {
     if !a.is_finite() || !b.is_finite() || a == 0.0 || b == 0.0 {
         return false;
@@ -215,9 +222,10 @@ fn is_inexact(opcode: Opcode, dtype: DType, a: f64, b: f64, result: f64) -> bool
 }
 
 /// The values of an instruction over two intervals, with no rounding but that of f64.
+#[inline(always)]
 fn image(opcode: Opcode, a: Interval, b: Interval) -> Interval {
     let at = |a, b| Interval::point(on_floats(opcode, a, b));
-    let nan = a.nan || b.nan;
+    let nan = a.has_nan() || b.has_nan();
     // Of all instructions only `pow` makes a number of NaN.
     let from_nan = match opcode {
         _ if !nan => Interval::EMPTY,
@@ -242,6 +250,7 @@ fn image(opcode: Opcode, a: Interval, b: Interval) -> Interval {
 }
 
 /// Adds what an instruction does within the intervals to what it does at their ends.
+#[inline(always)]
 fn between_corners(opcode: Opcode, a: Interval, b: Interval, corners: Interval) -> Interval {
     let width = a.high - a.low;
     let monotonic = match opcode {
@@ -249,7 +258,8 @@ fn between_corners(opcode: Opcode, a: Interval, b: Interval, corners: Interval) 
         Abs => return if a.has_both_signs() { corners.with(0.0) } else { corners },
         // The second derivative is at most 1.
         Sin | Cos if width < 8.0 => return corners.widened(|_| width * width / 8.0),
-        Sin | Cos => return Interval { nan: a.has_infinity(), ..Interval::between(-1.0, 1.0) },
+        Sin | Cos if a.has_infinity() => return Interval::between(-1.0, 1.0).hull(Interval::NAN),
+        Sin | Cos => return Interval::between(-1.0, 1.0),
         Atan2 if (a.has_both_signs() && b.low <= 0.0) || (a.has_zero() && b.has_zero()) => {
             return Interval::between(-PI, PI);
         }
@@ -263,6 +273,6 @@ fn between_corners(opcode: Opcode, a: Interval, b: Interval, corners: Interval) 
         Rem => false,
         _ => true,
     };
-    let leaves_domain = corners.nan && (corners.has_numbers() || opcode.arity() == 2);
+    let leaves_domain = corners.has_nan() && (corners.has_numbers() || opcode.arity() == 2);
     if monotonic && !leaves_domain { corners } else { Interval::ANY }
 }

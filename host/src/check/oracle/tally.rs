@@ -24,7 +24,7 @@ impl Tally {
         let tally = |&Estimate { word, allowed }: &Estimate| {
             let value = f64::from_bits(word);
             let reach = value.abs() + (allowed.high - value).abs().max((allowed.low - value).abs());
-            (!allowed.nan && reach < 1e15).then_some(Self([
+            (!allowed.has_nan() && reach < 1e15).then_some(Self([
                 value,
                 value.abs(),
                 reach,
