@@ -58,14 +58,15 @@ pub fn elements(call: &Call) -> f64 {
 pub fn oracle_seconds(call: &Call) -> f64 {
     let elements: f64 = call.views().into_iter().map(numel).sum();
     let drops = call.plain("dropout_p").is_some_and(|it| it.as_f64() > Some(0.0));
-    let each_score = if drops { 2000.0 } else { 250.0 };
+    let each_score = if drops { 3000.0 } else { 700.0 };
+    let each_product = if call.plain("transposed").is_some() { 8.0 } else { 1.5 };
     let nanoseconds = match (call, products(call)) {
         (Call::Launch { program, groups }, _) => {
             let points: f64 = groups.iter().map(|it| it.shape.iter().product::<i64>() as f64).sum();
             40.0 * elements + 30.0 * points * program.instructions().len() as f64
         }
         (_, Some(products)) => {
-            60.0 * elements + 1.5 * products + each_score * scores(call).unwrap_or(0.0)
+            60.0 * elements + each_product * products + each_score * scores(call).unwrap_or(0.0)
         }
         _ => 150.0 * elements,
     };

@@ -51,7 +51,8 @@ fn kinds(call: &Call, name: &str) -> Vec<Kind> {
         "rstd" | "running_var" | "save_invstd" => vec![Between(0.5, 2.0)],
         "logsumexp" => vec![Between(8.0, 10.0)],
         "mask" | "attn_mask" => vec![Window],
-        "query" if is_backward => vec![Between(-1.0, 1.0)],
+        // Its weights follow from a given `logsumexp`, and must not overflow f16.
+        "query" if is_backward => vec![Between(-0.4, 0.4)],
         "key" => vec![Peaks],
         _ if call.tensor("key").is_some() => vec![Between(-3.0, 3.0)],
         "index" => Vec::from_iter(extent("target", 1).or(extent("source", 1)).map(Below)),

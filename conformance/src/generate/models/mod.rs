@@ -15,7 +15,7 @@ use opdock::internal::testing;
 pub(crate) use calls::Outline;
 pub(crate) use data::drawn;
 
-use super::{Callee, mix};
+use super::{Callee, mix, sketch};
 use crate::case::{Call, Case, Rewrite};
 use crate::constraints::unmet_in;
 use crate::description::Declared;
@@ -27,7 +27,7 @@ const PRODUCTS: f64 = (1_u64 << 31) as f64;
 const ELEMENTS: [f64; 2] = [(1 << 23) as f64, (1 << 22) as f64];
 /// The draws that a shape gets to be a valid call.
 const ATTEMPTS: u64 = 8;
-/// The cases of each program that has any.
+/// The cases of each program that has any, if its dtypes are those of models.
 const PER_PROGRAM: usize = 2;
 
 /// One case, before it is drawn.
@@ -39,6 +39,8 @@ pub(crate) struct Plan {
     copy: usize,
     /// The share of the default budget that it gets. With none, its extents are final.
     budget: Option<f64>,
+    /// The oracle's seconds in the default budget.
+    seconds: f64,
     rewrite: Option<Rewrite>,
     seed: u64,
 }
@@ -65,14 +67,22 @@ pub(super) fn plans(
     };
     let mut random = Rng::with_seed(seed);
     let is_half = matches!(callee, Callee::Kernel(_, DType::F16 | DType::BF16));
-    let copies = family.copies[usize::from(is_half && budget <= 1.0)];
-    let all = (0..copies).flat_map(|copy| family.shapes.iter().map(move |it| (it, copy)));
-    let mut all = Vec::from_iter(
-        all.map(|(it, copy)| (it, if copies == 1 { random.usize(..2) } else { copy })),
-    );
+    let is_brief = is_half && budget <= 1.0;
+    let mut all = Vec::new();
+    for (later, shape) in family.shapes.iter().rev().enumerate() {
+        let is_heavy = later < family.heavy && budget <= 1.0;
+        match family.copies[usize::from(is_brief)] - usize::from(is_heavy) {
+            1 => all.push((shape, random.usize(..2))),
+            copies => all.extend((0..copies).map(|copy| (shape, copy))),
+        }
+    }
     let is_usual = |dtype: &DType| dtype.is_float() && *dtype != DType::F64;
     let count = match callee {
-        Callee::Program(_) => PER_PROGRAM * budget.ceil() as usize,
+        Callee::Program(program) => {
+            let is_of_models =
+                sketch::dtypes(program).iter().all(|it| is_usual(it) || *it == DType::Bool);
+            if is_of_models { PER_PROGRAM } else { 1 }.saturating_mul(budget.ceil() as usize)
+        }
         Callee::Kernel(_, dtype)
             if is_usual(dtype) || !declared.dtypes.iter().any(is_usual) || budget > 1.0 =>
         {
@@ -81,7 +91,7 @@ pub(super) fn plans(
         // Models seldom compute in the other dtypes, which have no matrix units to be fast on.
         _ => {
             budget /= 4.0;
-            all.len().div_ceil(6)
+            all.len().div_ceil(10)
         }
     };
     random.shuffle(&mut all);
@@ -92,6 +102,7 @@ pub(super) fn plans(
         extents: extents.to_vec(),
         copy,
         budget: Some(budget),
+        seconds: family.seconds[usize::from(is_brief || copy != 1)],
         rewrite: rewrites[index % rewrites.len()].filter(|_| matches!(callee, Callee::Kernel(..))),
         seed: random.u64(..),
     };
@@ -129,10 +140,10 @@ impl Plan {
         // A weight stays whole, so only a cut that shortens another operand counts.
         let elements: f64 =
             call.views().iter().map(|view| over(view.distinct() as f64, most)).sum();
-        let mut allowed = (0..24).map(|step| self.family.seconds * budget * f64::from(1 << step));
+        let mut allowed = (0..24).map(|step| self.seconds * budget * f64::from(1 << step));
         let seconds =
             allowed.find_map(|it| data::small_call(call, it)).map(|it| oracle_seconds(&it.1));
-        let oracle = over(seconds.unwrap_or(f64::MAX), self.family.seconds);
+        let oracle = over(seconds.unwrap_or(f64::MAX), self.seconds);
         elements + oracle + over(products(call).unwrap_or(0.0), PRODUCTS)
     }
 

@@ -10,6 +10,8 @@ use super::calls::{self, Builder};
 
 pub(super) struct Family {
     pub(super) shapes: &'static [&'static [i64]],
+    /// How many of the last shapes take long just to be copied. They have one case fewer.
+    pub(super) heavy: usize,
     /// The extents that a budget may cut, the first to go first.
     pub(super) cut: &'static [usize],
     /// The extents that are also drawn just off their tiles.
@@ -17,13 +19,20 @@ pub(super) struct Family {
     /// How many cases each shape has in f32, and in a half type. The first is the shape as it is, the
     /// second has all extents off, and the third has one. A lone case is either of the first two.
     pub(super) copies: [usize; 2],
-    /// The oracle's seconds for one case.
-    pub(super) seconds: f64,
+    /// The oracle's seconds for a shape's second case in f32, and for any other.
+    pub(super) seconds: [f64; 2],
     pub(super) build: fn(&mut Builder, &[i64]) -> Option<()>,
 }
 
-const ORDINARY: Family =
-    Family { shapes: &[], cut: &[], varied: &[], copies: [2, 2], seconds: 0.3, build: |_, _| None };
+const ORDINARY: Family = Family {
+    shapes: &[],
+    heavy: 0,
+    cut: &[],
+    varied: &[],
+    copies: [2, 2],
+    seconds: [0.3, 0.2],
+    build: |_, _| None,
+};
 
 /// The batch, the rows, the depth and the columns.
 #[rustfmt::skip]
@@ -31,16 +40,18 @@ static PRODUCTS: Family = Family {
     shapes: &[
         // Linear layers, forward and backward.
         &[1, 8192, 768, 768], &[1, 1024, 768, 3072], &[1, 1024, 3072, 768], &[1, 768, 8192, 768],
-        &[1, 512, 2048, 2048], &[1, 1280, 1280, 1280], &[1, 512, 4096, 4096], &[1, 512, 14336, 4096],
-        &[1, 1024, 768, 50257], &[1, 1024, 50257, 768],
+        &[1, 512, 2048, 2048], &[1, 1280, 1280, 1280], &[1, 512, 4096, 4096],
         // Decoding.
-        &[1, 1, 4096, 14336], &[1, 1, 14336, 1024], &[1, 1, 576, 49152], &[1, 4, 4096, 4096],
-        &[1, 16, 8192, 1024], &[32, 1, 128, 4096], &[32, 1, 4096, 128],
+        &[1, 1, 14336, 1024], &[1, 4, 4096, 4096], &[1, 16, 8192, 1024], &[32, 1, 128, 4096], &[32, 1, 4096, 128],
         // Attention's two products.
         &[96, 1024, 64, 1024], &[96, 1024, 1024, 64], &[384, 197, 64, 197],
         // Convolutions.
         &[1, 64, 576, 25088], &[1, 100_352, 64, 64], &[1, 64, 100_352, 256], &[16, 512, 1024, 196],
+        // The widest layers and the vocabularies, in training and in decoding.
+        &[1, 512, 14336, 4096], &[1, 1024, 768, 50257], &[1, 1024, 50257, 768], &[1, 1, 4096, 14336],
+        &[1, 1, 576, 49152],
     ],
+    heavy: 5,
     cut: &[0, 1],
     varied: &[1, 2, 3, 0],
     copies: [3, 2],
@@ -79,14 +90,21 @@ static ATTENTION: Family = Family {
         // Decoding.
         &[32, 8, 4, 1, 4096, 128, 0], &[1, 3, 3, 1, 16384, 64, 2], &[64, 12, 1, 1, 1024, 64, 2],
     ],
+    heavy: 0,
     cut: &[0, 1, 3, 2, 4],
     varied: &[3, 4],
     copies: [2, 1],
-    seconds: 1.2,
+    seconds: [2.5, 0.5],
     build: calls::attention,
 };
 
-static ATTENTION_BACKWARD: Family = Family { copies: [1, 1], seconds: 0.7, ..ATTENTION };
+/// Decoding has no backward pass.
+static ATTENTION_BACKWARD: Family = Family {
+    shapes: ATTENTION.shapes.split_at(9).0,
+    copies: [1, 1],
+    seconds: [0.9, 0.3],
+    ..ATTENTION
+};
 
 /// The extents before, along and after the dimension that is normalized, reduced, scanned or sorted.
 #[rustfmt::skip]

@@ -254,7 +254,11 @@ impl Call {
                 let given = names.into_iter().flatten().filter_map(|it| args.get(it.name));
                 given.flat_map(Argument::views).collect()
             }
-            Self::Launch { .. } => self.views(),
+            Self::Launch { .. } => {
+                let mut views = self.views();
+                views.sort_by_key(|view| std::cmp::Reverse(view.distinct()));
+                views
+            }
         };
         let words = |view: &&View| format!("{} {:?}", storages[view.storage].dtype, view.shape);
         Vec::from_iter(ordered.iter().take(3).map(words)).join(", ")
