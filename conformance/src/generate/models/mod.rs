@@ -91,6 +91,8 @@ pub(super) fn plans(
         // Models seldom compute in the other dtypes, which have no matrix units to be fast on.
         _ => {
             budget /= 4.0;
+            let light = &family.shapes[..family.shapes.len() - family.heavy];
+            all.retain(|it| light.contains(it.0));
             all.len().div_ceil(10)
         }
     };

@@ -79,6 +79,8 @@ static CONVOLUTIONS: Family = Family {
     ..ORDINARY
 };
 
+static CONVOLUTIONS_BACKWARD: Family = Family { copies: [1, 1], ..CONVOLUTIONS };
+
 /// The batch, the heads of keys, the query heads for each, the queries, the keys, the features, and
 /// a [`Hiding`](calls::Hiding). With 0 for the keys, they are as many as the queries.
 #[rustfmt::skip]
@@ -119,6 +121,8 @@ pub(super) static ROWS: Family = Family {
     build: calls::rows,
     ..ORDINARY
 };
+
+static SORTS: Family = Family { copies: [1, 1], ..ROWS };
 
 /// The images, the channels, the height and the width.
 #[rustfmt::skip]
@@ -162,10 +166,12 @@ pub(super) fn family(op: &str) -> Option<&'static Family> {
         upsample_nearest2d upsample_bilinear2d";
     Some(match op {
         _ if factors(op).is_some() => &PRODUCTS,
-        "convolution" | "convolution_backward" => &CONVOLUTIONS,
+        "convolution" => &CONVOLUTIONS,
+        "convolution_backward" => &CONVOLUTIONS_BACKWARD,
         "_attention_backward" => &ATTENTION_BACKWARD,
         "_attention" | "scaled_dot_product_attention" => &ATTENTION,
-        _ if is(ALONG) || is("core::scan core::sort rotary_embedding sum mean max min") => &ROWS,
+        _ if is("core::sort sort sort.stable argsort argsort.stable topk kthvalue") => &SORTS,
+        _ if is(ALONG) || is("core::scan rotary_embedding sum mean max min") => &ROWS,
         _ if is(images) || op.starts_with("_native_batch_norm") => &IMAGES,
         _ if is("core::gather core::scatter embedding embedding_dense_backward") => &INDEXING,
         _ => return None,
