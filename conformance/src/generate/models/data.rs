@@ -3,6 +3,8 @@
 //! The elements of a tensor that share their free indices are a *line*, such as a row of a product's
 //! left factor. Lines take turns at kinds of data, so one case has every kind.
 
+use std::ops::RangeInclusive;
+
 use fastrand::Rng;
 use opdock::DType;
 use opdock::check::axes::{Axes, Selection};
@@ -31,7 +33,7 @@ enum Kind {
     Between(f64, f64),
     /// Indices below this.
     Below(i64),
-    /// An attention mask, which shows each query one run of keys.
+    /// An attention mask, which shows each example one run of keys, and each of its queries a part of that.
     Window,
 }
 
@@ -71,6 +73,8 @@ fn kinds(call: &Call, name: &str) -> Vec<Kind> {
 struct Place {
     /// The sum of its free indices.
     line: u64,
+    /// Its index along the first dimension.
+    example: i64,
     /// Its index in the line.
     index: i64,
     /// Its index along the line's longest dimension.
@@ -84,8 +88,21 @@ struct Lines {
     seed: u64,
 }
 
+/// Some of a range, and often up to one of its ends.
+fn part(range: RangeInclusive<i64>, seed: u64) -> RangeInclusive<i64> {
+    let ((first, last), mut random) = (range.into_inner(), Rng::with_seed(seed));
+    let (middle, length) = (random.i64(first..=last), last - first);
+    let [before, after] = [(); 2].map(|()| random.i64(length / 4..=length * 3 / 4));
+    first.max(middle - before)..=last.min(middle + after)
+}
+
 impl Kind {
-    fn value(self, random: &mut Rng, lines: &Lines, &Place { line, index, along }: &Place) -> f64 {
+    fn value(
+        self,
+        random: &mut Rng,
+        lines: &Lines,
+        &Place { line, example, index, along }: &Place,
+    ) -> f64 {
         let is_end = index == 0 || index + 1 == lines.length;
         let sign = if random.bool() { 1.0 } else { -1.0 };
         match self {
@@ -104,12 +121,8 @@ impl Kind {
             Below(end) if is_end => (end - 1) as f64,
             Below(end) => random.i64(0..end) as f64,
             Window => {
-                let row = (line, index / lines.longest);
-                let [a, b] = [0, 1].map(|side| {
-                    (mix((lines.seed, row, side)) % (2 * lines.longest as u64)) as i64
-                        - lines.longest / 2
-                });
-                let run = a.min(b).min(lines.longest - 1)..=a.max(b).max(0);
+                let unpadded = part(0..=lines.longest - 1, mix((lines.seed, example)));
+                let run = part(unpadded, mix((lines.seed, line, index / lines.longest)));
                 if run.contains(&along) { sign * random.f64() } else { f64::NEG_INFINITY }
             }
         }
@@ -137,6 +150,7 @@ fn elements(
                 true => place.line += coordinate as u64,
                 false => place.index = place.index * view.shape[dim] + coordinate,
             }
+            place.example = if dim == 0 { coordinate } else { place.example };
             place.along = if Some(dim) == longest { coordinate } else { place.along };
         }
         let value = kinds[place.line as usize % kinds.len()].value(&mut random, &lines, &place);

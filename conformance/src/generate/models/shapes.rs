@@ -1,6 +1,6 @@
 //! The shapes that models give each family of kernels.
 //!
-//! They are those of GPT-2, BERT, SmolLM2-135M, Llama 3 8B, ViT, ResNet-50, MobileNetV2 and
+//! They are those of GPT-2, BERT, SmolLM2-135M, Llama 3 8B, Qwen2 7B, ViT, ResNet-50, MobileNetV2 and
 //! ConvNeXt, in training and in decoding, at the batches that a GPU takes. The budget cuts them down.
 
 use opdock::check::axes::ALONG;
@@ -91,6 +91,7 @@ static ATTENTION: Family = Family {
         &[1, 16, 1, 4096, 4096, 64, 0], &[2, 2, 4, 256, 2048, 256, 2], &[1, 2, 1, 512, 0, 64, 3],
         // Decoding.
         &[32, 8, 4, 1, 4096, 128, 0], &[1, 3, 3, 1, 16384, 64, 2], &[64, 12, 1, 1, 1024, 64, 2],
+        &[8, 4, 7, 1, 1024, 128, 0], &[8, 3, 3, 2, 2048, 64, 2],
     ],
     heavy: 0,
     cut: &[0, 1, 3, 2, 4],
