@@ -156,7 +156,7 @@ impl Defined {
             let named =
                 args.iter().map(|(name, json)| Ok((name.as_str(), resolved(json, &known)?)));
             let named = named.collect::<Result<Vec<_>>>()?;
-            let results = framework::call(Operator::named(op)?, device, Vec::new(), &named)?;
+            let results = device.call_with(op, &[], &named)?;
             known.insert(
                 name,
                 <[Value; 1]>::try_from(results).map_or_else(Value::List, |[only]| only),

@@ -1,63 +1,70 @@
-//! The arguments of a call, from Python objects to the host's values.
+//! The arguments of a call, from PyTorch's values to the host's.
+
+use std::slice;
 
 use opdock::internal::framework;
-use opdock::{DType, Device, MAX_RANK, Scalar, Value};
+use opdock::{DType, MAX_RANK, MemoryFormat, Scalar, Value};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyFloat, PyInt, PyList};
 
-use crate::error::raise;
-use crate::torch::{self, Torch};
-use crate::{dlpack, handles, runtime};
+use crate::error::{Stop, raise};
+use crate::interface::{Item, META, Tag};
+use crate::{handles, runtime};
 
-const SMALL_ELEMENTS: i64 = 1 << 12;
+/// PyTorch's numbers for them, which its saved files fix.
+const DTYPES: [(DType, i32); 10] = [
+    (DType::F32, 6),
+    (DType::I64, 4),
+    (DType::Bool, 11),
+    (DType::BF16, 15),
+    (DType::F16, 5),
+    (DType::F64, 7),
+    (DType::I32, 3),
+    (DType::I16, 2),
+    (DType::I8, 1),
+    (DType::U8, 0),
+];
 
-/// What an argument is, or each item of it if it is a list.
+/// In the order of PyTorch's numbers.
+const FORMATS: [MemoryFormat; 4] = [
+    MemoryFormat::Contiguous,
+    MemoryFormat::Preserve,
+    MemoryFormat::ChannelsLast,
+    MemoryFormat::ChannelsLast3d,
+];
+
+pub(crate) fn code_of(dtype: DType) -> i32 {
+    DTYPES.into_iter().find(|it| it.0 == dtype).expect("a known dtype").1
+}
+
+fn dtype_of(code: i32) -> Result<DType, Stop> {
+    let known = DTYPES.into_iter().find(|it| it.1 == code);
+    known.map(|it| it.0).ok_or_else(|| unsupported("opdock does not compute in this dtype"))
+}
+
+/// What an argument's integers stand for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
-    Tensor,
-    Number,
-    Text,
+    Plain,
     DType,
     MemoryFormat,
-    Device,
     Layout,
-    Generator,
+    /// A generator for which the table's operator has no argument.
+    ExtraGenerator,
 }
 
 impl Kind {
-    /// The kind of a type in a schema, such as `Tensor(a!)[]` or `int?`.
-    pub(crate) fn of(ty: &str) -> PyResult<Self> {
-        Ok(match ty.split(['(', '[', '?']).next().unwrap_or(ty) {
-            "Tensor" => Self::Tensor,
-            "Scalar" | "int" | "SymInt" | "float" | "bool" => Self::Number,
-            "str" => Self::Text,
+    /// That of a type in a schema, without its `[]` and `?`.
+    pub(crate) fn of(ty: &str, takes_generator: bool) -> PyResult<Self> {
+        Ok(match ty {
             "ScalarType" => Self::DType,
             "MemoryFormat" => Self::MemoryFormat,
-            "Device" => Self::Device,
             "Layout" => Self::Layout,
-            "Generator" => Self::Generator,
+            "Generator" if !takes_generator => Self::ExtraGenerator,
+            "Tensor" | "Scalar" | "int" | "SymInt" | "float" | "bool" | "str" | "Device"
+            | "Generator" => Self::Plain,
             _ => return Err(PyValueError::new_err(format!("the type {ty} is unknown"))),
         })
-    }
-}
-
-/// The shape, strides and `torch.dtype` of a tensor that has no data.
-pub(crate) type Outline = (Vec<i64>, Vec<i64>, Py<PyAny>);
-
-/// Why a call did not run in the host.
-pub(crate) enum Stop {
-    /// It is beyond what opdock computes with, such as a complex tensor. Nothing has changed.
-    Unsupported(String),
-    /// The operator's entry holds it for the caller's mistake. Nothing has changed.
-    Invalid(String),
-    /// Anything else, which no other route may hide.
-    Failed(PyErr),
-}
-
-impl From<PyErr> for Stop {
-    fn from(error: PyErr) -> Self {
-        Self::Failed(error)
     }
 }
 
@@ -66,130 +73,94 @@ fn unsupported(reason: &str) -> Stop {
     Stop::Unsupported(reason.to_owned())
 }
 
-#[cold]
-fn unknown(object: &Bound<'_, PyAny>) -> Stop {
-    Stop::Unsupported(format!("opdock does not compute with {object}"))
+/// # Safety
+///
+/// Unless `length` is 0, `first` points to that many values, which outlive `'a`.
+#[inline]
+pub(crate) unsafe fn array<'a, T>(first: *const T, length: usize) -> &'a [T] {
+    // SAFETY: the caller promises it.
+    if length == 0 { &[] } else { unsafe { slice::from_raw_parts(first, length) } }
 }
 
 /// Reads the arguments of one call, and sums them up.
+#[derive(Default)]
 pub(crate) struct Reader {
-    torch: &'static Torch,
     /// The index of the first device among them.
-    device: Option<usize>,
+    pub(crate) device: Option<i32>,
     /// A floating-point tensor or a dtype is among them, so the default dtype plays no part.
     pub(crate) typed: bool,
-    /// Of all their tensors.
-    elements: i64,
+    /// The state of a generator among them.
+    pub(crate) random: Option<(u64, u64)>,
 }
 
 impl Reader {
-    pub(crate) fn new(torch: &'static Torch) -> Self {
-        Self { torch, device: None, typed: false, elements: 0 }
-    }
-
-    /// Whether letting other threads run meanwhile would cost much beside the call itself. A call
-    /// with no tensor may make one of any size.
-    pub(crate) fn is_small(&self) -> bool {
-        (1..SMALL_ELEMENTS).contains(&self.elements)
-    }
-
-    pub(crate) fn device(&self) -> PyResult<&'static Device> {
-        runtime::device(self.device.unwrap_or(0))
-    }
-
+    /// # Safety
+    ///
+    /// The item's pointers are as its [`Tag`] says.
     #[inline]
-    pub(crate) fn read(&mut self, kind: Kind, object: &Bound<'_, PyAny>) -> Result<Value, Stop> {
-        let Ok(list) = object.cast_exact::<PyList>() else { return self.item(kind, object) };
-        let mut items = Vec::with_capacity(list.len());
-        for item in list {
-            items.push(self.item(kind, &item)?);
-        }
-        Ok(Value::List(items))
-    }
-
-    /// As [`read`](Self::read), with an [`Outline`] for each tensor, which is made on `meta`.
-    pub(crate) fn outlined(
-        &mut self,
-        kind: Kind,
-        object: &Bound<'_, PyAny>,
-        meta: &Device,
-    ) -> Result<Value, Stop> {
-        if let Ok(list) = object.cast_exact::<PyList>() {
-            return list.iter().map(|item| self.outlined(kind, &item, meta)).collect();
-        }
-        match (kind, object.extract::<Outline>()) {
-            (Kind::Device, _) => Ok(meta.into()),
-            (Kind::Tensor, Ok((shape, strides, dtype))) => {
-                let dtype = self.dtype(dtype.bind(object.py()))?;
-                Ok(framework::allocate(meta, &shape, &strides, dtype).map_err(raise)?.into())
+    pub(crate) unsafe fn read(&mut self, kind: Kind, item: &Item) -> Result<Value, Stop> {
+        let &Item { tag, word, items, strides, .. } = item;
+        let length = item.length as usize;
+        // SAFETY: the caller promises it, of a text.
+        let text = || String::from_utf8_lossy(unsafe { array(items.cast(), length) });
+        Ok(match (tag, kind) {
+            (Tag::Tensor, _) => {
+                // SAFETY: the caller promises it.
+                let layout = unsafe { (array(items.cast(), length), array(strides, length)) };
+                self.tensor(item, layout)?
             }
-            _ => self.item(kind, object),
-        }
-    }
-
-    fn dtype(&mut self, object: &Bound<'_, PyAny>) -> Result<DType, Stop> {
-        self.typed = true;
-        self.torch.data_type(object).and_then(|known| known.dtype()).ok_or_else(|| unknown(object))
-    }
-
-    #[inline]
-    fn item(&mut self, kind: Kind, object: &Bound<'_, PyAny>) -> Result<Value, Stop> {
-        let torch = self.torch;
-        let unknown = || unknown(object);
-        Ok(match kind {
-            _ if object.is_none() => Value::None,
-            Kind::Tensor if torch.is_tensor(object) => self.tensor(object)?,
-            // PyTorch unwraps the numbers that it wrapped as tensors.
-            Kind::Tensor | Kind::Number => Value::Number(number(object).ok_or_else(unknown)?),
-            Kind::Text => object.extract::<&str>()?.into(),
-            Kind::DType => self.dtype(object)?.into(),
-            Kind::MemoryFormat => torch.format(object).ok_or_else(unknown)?.into(),
-            Kind::Device => {
-                // With no tensor before it, this is what brought the call here.
-                if self.device.is_some() && !torch::is_opdock(object)? {
-                    return Err(unsupported("it asks for a device that is not opdock's"));
+            (Tag::Int, Kind::DType) => {
+                self.typed = true;
+                dtype_of(word as i32)?.into()
+            }
+            (Tag::Int, Kind::MemoryFormat) => {
+                (*FORMATS.get(word as usize).ok_or_else(|| unsupported("its format is new"))?)
+                    .into()
+            }
+            (Tag::Int, Kind::Layout) if word == 0 => Value::None,
+            (Tag::Int, Kind::Layout) => return Err(unsupported("its layout is not strided")),
+            (Tag::Int, _) => Value::Number(Scalar::Int(word as i64)),
+            (Tag::Real, _) => Value::Number(Scalar::Float(f64::from_bits(word))),
+            (Tag::Bool, _) => Value::Number(Scalar::Bool(word != 0)),
+            (Tag::Text, _) => Value::Text(text().into()),
+            (Tag::Device, _) => {
+                self.device.get_or_insert(item.device);
+                runtime::device(item.device)?.into()
+            }
+            (Tag::List, _) => {
+                let mut values = Vec::with_capacity(length);
+                // SAFETY: the caller promises it, of the list and of its items.
+                for item in unsafe { array(items.cast(), length) } {
+                    // SAFETY: as above.
+                    values.push(unsafe { self.read(kind, item) }?);
                 }
-                let index = torch::device_index(object)?;
-                self.device.get_or_insert(index);
-                runtime::device(index)?.into()
+                Value::List(values)
             }
-            Kind::Layout if object.is(&torch.strided) => Value::None,
-            Kind::Layout => return Err(unknown()),
-            Kind::Generator => return Err(unsupported("it is given a generator of the CPU")),
+            (Tag::Generator, _) => {
+                self.random = Some((word, item.length));
+                Value::None
+            }
+            (Tag::Foreign, _) => return Err(unsupported(&text())),
+            (Tag::None | Tag::Argument, _) => Value::None,
         })
     }
 
     #[inline]
-    fn tensor(&mut self, object: &Bound<'_, PyAny>) -> Result<Value, Stop> {
-        let read = self.torch.exchange.describe(object, |described| {
-            if described.device_type != dlpack::EXTENSION {
-                return Err(unsupported("a tensor is not on opdock"));
-            } else if described.shape.len() > MAX_RANK {
-                return Err(Stop::Unsupported(format!("a tensor's rank is over {MAX_RANK}")));
-            } else if described.data.is_null() && !described.shape.contains(&0) {
-                return Err(unsupported("a tensor has no data"));
-            }
-            let dtype = described.data_type.dtype();
-            let dtype =
-                dtype.ok_or_else(|| unsupported("opdock does not compute in a tensor's dtype"))?;
-            self.typed |= dtype.is_float();
-            self.device.get_or_insert(described.device_index);
-            let tensor = handles::tensor(described, dtype)?;
-            self.elements = self.elements.saturating_add(tensor.numel());
-            Ok(tensor.into())
-        });
-        // PyTorch cannot describe a sparse or quantized tensor, for example.
-        read.unwrap_or_else(|_| Err(unsupported("a tensor is not dense")))
-    }
-}
-
-#[inline]
-fn number(object: &Bound<'_, PyAny>) -> Option<Scalar> {
-    if object.is_exact_instance_of::<PyInt>() {
-        object.extract().ok().map(Scalar::Int)
-    } else if let Ok(real) = object.cast_exact::<PyFloat>() {
-        Some(Scalar::Float(real.value()))
-    } else {
-        object.cast_exact::<PyBool>().ok().map(|flag| Scalar::Bool(flag.is_true()))
+    fn tensor(&mut self, item: &Item, (shape, strides): (&[i64], &[i64])) -> Result<Value, Stop> {
+        if shape.len() > MAX_RANK {
+            return Err(Stop::Unsupported(format!("a tensor's rank is over {MAX_RANK}")));
+        }
+        let (dtype, handle) = (dtype_of(item.dtype)?, item.word as usize);
+        self.typed |= dtype.is_float();
+        self.device.get_or_insert(item.device);
+        let tensor = if handle != 0 {
+            handles::view(handle, shape, strides, dtype)?
+        } else if item.device == META || shape.contains(&0) {
+            let device = runtime::device(item.device)?;
+            framework::allocate(device, shape, strides, dtype).map_err(raise)?
+        } else {
+            return Err(unsupported("a tensor has no data"));
+        };
+        Ok(tensor.into())
     }
 }

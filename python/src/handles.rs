@@ -3,8 +3,6 @@
 //! A slot holds the only reference to its storage between calls, so the host sees a temporary die
 //! when PyTorch does.
 
-use std::ptr;
-
 use opdock::internal::framework;
 use opdock::{DType, Tensor};
 use parking_lot::Mutex;
@@ -12,7 +10,6 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use slab::Slab;
 
-use crate::dlpack::Description;
 use crate::error::{OutOfMemoryError, raise};
 use crate::runtime;
 
@@ -24,24 +21,23 @@ pub(crate) const MAX_BYTES: usize = 1 << OFFSET_BITS;
 
 static STORAGES: Mutex<Slab<Tensor>> = Mutex::new(Slab::new());
 
-fn slot(handle: *mut u8) -> usize {
-    (handle.addr() ^ TAG) >> OFFSET_BITS
+fn slot(handle: usize) -> usize {
+    (handle ^ TAG) >> OFFSET_BITS
 }
 
 /// The handle of a tensor's first element.
 #[inline]
-pub(crate) fn hold(tensor: &Tensor) -> PyResult<*mut u8> {
+pub(crate) fn hold(tensor: &Tensor) -> PyResult<usize> {
     let mut storages = STORAGES.lock();
     if storages.len() == SLOTS {
         return Err(OutOfMemoryError::new_err(format!("opdock holds at most {SLOTS} storages")));
     }
     let offset = tensor.offset() as usize * tensor.dtype().size();
     let slot = storages.insert(tensor.clone());
-    Ok(ptr::without_provenance_mut(TAG | slot << OFFSET_BITS | offset))
+    Ok(TAG | slot << OFFSET_BITS | offset)
 }
 
-/// PyTorch calls this on any thread, attached or not.
-pub(crate) fn release(handle: *mut u8) {
+pub(crate) extern "C" fn release(handle: usize) {
     if runtime::is_forked() {
         return;
     }
@@ -50,27 +46,22 @@ pub(crate) fn release(handle: *mut u8) {
     drop(tensor);
 }
 
+/// The host's view of a device tensor.
 #[inline]
-fn view(handle: *mut u8, shape: &[i64], strides: &[i64], dtype: DType) -> PyResult<Tensor> {
-    let offset = handle.addr() % MAX_BYTES;
+pub(crate) fn view(
+    handle: usize,
+    shape: &[i64],
+    strides: &[i64],
+    dtype: DType,
+) -> PyResult<Tensor> {
+    let offset = handle % MAX_BYTES;
     let storages = STORAGES.lock();
     let base = storages.get(slot(handle)).filter(|_| offset.is_multiple_of(dtype.size()));
     let base = base.ok_or_else(|| PyRuntimeError::new_err("a tensor has no storage in opdock"))?;
     framework::view(base, shape, strides, (offset / dtype.size()) as i64, dtype).map_err(raise)
 }
 
-/// The host's view of a device tensor.
-#[inline]
-pub(crate) fn tensor(described: &Description<'_>, dtype: DType) -> PyResult<Tensor> {
-    let &Description { data, shape, strides, device_index, .. } = described;
-    if data.is_null() && shape.contains(&0) {
-        let device = runtime::device(device_index)?;
-        return framework::allocate(device, shape, strides, dtype).map_err(raise);
-    }
-    view(data, shape, strides, dtype)
-}
-
 /// That many bytes from a device tensor's first element on.
-pub(crate) fn bytes(handle: *mut u8, length: usize) -> PyResult<Tensor> {
+pub(crate) fn bytes(handle: usize, length: usize) -> PyResult<Tensor> {
     view(handle, &[length as i64], &[1], DType::U8)
 }

@@ -1,116 +1,114 @@
-//! New tensors, and bytes to and from the CPU. These work in any dtype, the host's or not.
+//! Storages, and their bytes to and from the CPU. These work in any dtype, the host's or not.
 
-use std::slice;
+use std::{ptr, slice};
 
 use opdock::internal::framework;
-use opdock::{DType, MAX_RANK, MemoryFormat, Tensor};
-use pyo3::exceptions::{PyRuntimeError, PyTypeError};
+use opdock::{DType, Device, Tensor};
 use pyo3::prelude::*;
 
-use crate::dlpack::{self, Description};
-use crate::error::{OutOfMemoryError, raise};
-use crate::torch::{Torch, device_index};
-use crate::{handles, runtime};
+use crate::error::{OutOfMemoryError, Status, raise, reported};
+use crate::interface::{Memory, Out};
+use crate::{handles, pinned, runtime};
 
-type Object<'py> = Bound<'py, PyAny>;
-
-/// The kernel of `empty.memory_format`.
-#[pyfunction]
-#[pyo3(signature = (size, *, dtype=None, layout=None, device, pin_memory=None, memory_format=None))]
-pub(crate) fn empty<'py>(
-    size: Vec<i64>,
-    dtype: Option<&Object<'py>>,
-    layout: Option<&Object<'py>>,
-    device: &Object<'py>,
-    pin_memory: Option<bool>,
-    memory_format: Option<&Object<'py>>,
-) -> PyResult<Object<'py>> {
-    let torch = Torch::get()?;
-    let format = memory_format.and_then(|format| torch.format(format));
-    let strides = framework::strides(&size, format.unwrap_or(MemoryFormat::Contiguous));
-    empty_strided(size, strides.map_err(raise)?, dtype, layout, device, pin_memory)
-}
-
-/// The kernel of `empty_strided`.
-#[pyfunction]
-#[pyo3(signature = (size, stride, *, dtype=None, layout=None, device, pin_memory=None))]
-pub(crate) fn empty_strided<'py>(
-    size: Vec<i64>,
-    stride: Vec<i64>,
-    dtype: Option<&Object<'py>>,
-    layout: Option<&Object<'py>>,
-    device: &Object<'py>,
-    pin_memory: Option<bool>,
-) -> PyResult<Object<'py>> {
-    let (py, torch) = (device.py(), Torch::get()?);
-    let refuse = |reason: String| Err(PyRuntimeError::new_err(reason));
-    if pin_memory == Some(true) || layout.is_some_and(|layout| !layout.is(&torch.strided)) {
-        return refuse("a tensor on opdock is strided, and is not pinned".into());
-    } else if size.len() != stride.len() || size.len() > MAX_RANK {
-        return refuse(format!("{size:?} and {stride:?} need one rank, of at most {MAX_RANK}"));
-    }
-    let data_type = match dtype {
-        Some(dtype) => (torch.data_type(dtype))
-            .ok_or_else(|| PyTypeError::new_err(format!("opdock cannot hold {dtype}")))?,
-        None => torch.default_data_type(py)?,
-    };
-    let mut described = Description {
-        data: std::ptr::null_mut(),
-        device_type: dlpack::EXTENSION,
-        device_index: device_index(device)?,
-        data_type,
-        shape: &size,
-        strides: &stride,
-    };
-    let target = runtime::device(described.device_index)?;
-    let storage = match (described.span(), data_type.dtype()) {
-        (None, _) => return refuse(format!("{size:?} or {stride:?} is negative or overflows")),
-        (Some(bytes @ handles::MAX_BYTES..), _) => {
+pub(crate) extern "C" fn allocate(index: i32, bytes: usize, handle: Out<'_, usize>) -> Status {
+    reported(|| {
+        if bytes >= handles::MAX_BYTES {
             let limit = handles::MAX_BYTES;
             let reason = format!("{bytes} bytes asked for, but a storage has under {limit}");
-            return Err(OutOfMemoryError::new_err(reason));
+            return Err(OutOfMemoryError::new_err(reason).into());
         }
-        (_, Some(dtype)) => framework::allocate(target, &size, &stride, dtype),
-        (Some(bytes), None) => Tensor::empty(target, &[bytes as i64], DType::U8),
-    };
-    described.data = handles::hold(&storage.map_err(raise)?)?;
-    torch.exchange.import(py, &described)
+        let storage = Tensor::empty(runtime::device(index)?, &[bytes as i64], DType::U8);
+        handle.write(handles::hold(&storage.map_err(raise)?)?);
+        Ok(())
+    })
 }
 
-/// The bytes from the first element to the last of two tensors that are laid out alike: on the
-/// device, and as an address on the CPU. `None` if they have no elements.
-fn spans(on_device: &Object<'_>, on_cpu: &Object<'_>) -> PyResult<Option<(Tensor, *mut u8)>> {
+/// Both are on one device.
+pub(crate) extern "C" fn copy(target: usize, source: usize, bytes: usize) -> Status {
+    reported(|| {
+        runtime::check_process()?;
+        if bytes > 0 {
+            let (target, source) = (handles::bytes(target, bytes)?, handles::bytes(source, bytes)?);
+            target.copy_(&source).map_err(raise)?;
+        }
+        Ok(())
+    })
+}
+
+/// A device that does not tell its size counts as the largest storage.
+pub(crate) fn total(device: &Device) -> usize {
+    device.info().memory.unwrap_or(handles::MAX_BYTES)
+}
+
+pub(crate) extern "C" fn measure(index: i32, memory: Out<'_, Memory>) -> Status {
+    reported(|| {
+        let device = runtime::device(index)?;
+        let (counters, total) = (device.counters(), total(device));
+        let (in_use, pooled) = (counters.bytes_in_use, counters.bytes_pooled);
+        let free = device.free_memory().map_err(raise)?;
+        let free = free.unwrap_or(total.saturating_sub(in_use + pooled));
+        let [in_use, peak, pooled, free, total] =
+            [in_use, counters.peak_bytes_in_use, pooled, free, total].map(|bytes| bytes as u64);
+        memory.write(Memory { in_use, peak, pooled, free, total });
+        Ok(())
+    })
+}
+
+pub(crate) extern "C" fn reset_peak(index: i32) -> Status {
+    reported(|| Ok(runtime::device(index).map(framework::reset_peak)?))
+}
+
+pub(crate) extern "C" fn empty_pools() -> Status {
+    reported(|| {
+        runtime::check_process()?;
+        runtime::opened().for_each(Device::empty_pool);
+        Ok(())
+    })
+}
+
+/// Overwrites that many bytes from a handle on with those at an address, which the caller holds.
+/// Without `wait`, bytes that are pinned may be read after it returns.
+#[pyfunction]
+pub(crate) fn upload(
+    py: Python<'_>,
+    handle: usize,
+    address: usize,
+    length: usize,
+    wait: bool,
+) -> PyResult<()> {
     runtime::check_process()?;
-    let torch = Torch::get()?;
-    let span = |tensor: &Object<'_>, device_type| {
-        torch.exchange.describe(tensor, |own| {
-            let stored = own.device_type == device_type && !own.data.is_null();
-            own.span().filter(|&bytes| bytes == 0 || stored).map(|bytes| (own.data, bytes))
-        })
-    };
-    match (span(on_device, dlpack::EXTENSION)?, span(on_cpu, dlpack::CPU)?) {
-        (Some((_, 0)), Some((_, 0))) => Ok(None),
-        (Some((handle, length)), Some((address, own))) if length == own => {
-            Ok(Some((handles::bytes(handle, length)?, address)))
+    let target = handles::bytes(handle, length)?;
+    let copied = py.detach(|| match pinned::containing(address).filter(|_| !wait) {
+        Some((buffer, offset)) => target.copy_from_pinned(&mut buffer.lock(), offset),
+        None => {
+            // SAFETY: these bytes lie within a CPU tensor that the caller holds.
+            let bytes =
+                unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), length) };
+            framework::upload(&target, bytes)
         }
-        _ => Err(PyRuntimeError::new_err("a transfer needs equal spans on opdock and the CPU")),
-    }
+    });
+    copied.map_err(raise)
 }
 
-/// Overwrites the span of a device tensor, gaps included.
+/// Overwrites that many bytes at an address, which the caller holds, with those from a handle on.
 #[pyfunction]
-pub(crate) fn upload(target: &Object<'_>, source: &Object<'_>) -> PyResult<()> {
-    let Some((span, address)) = spans(target, source)? else { return Ok(()) };
-    // SAFETY: these bytes lie within `source`, which the caller holds.
-    let bytes = unsafe { slice::from_raw_parts(address, span.numel() as usize) };
-    target.py().detach(|| framework::upload(&span, bytes)).map_err(raise)
-}
-
-/// Overwrites the span of a CPU tensor, gaps included.
-#[pyfunction]
-pub(crate) fn download(target: &Object<'_>, source: &Object<'_>) -> PyResult<()> {
-    let Some((span, address)) = spans(source, target)? else { return Ok(()) };
-    // SAFETY: these bytes lie within `target`, which the caller holds and gives up for writing.
-    let bytes = unsafe { slice::from_raw_parts_mut(address, span.numel() as usize) };
-    target.py().detach(|| framework::download(&span, bytes)).map_err(raise)
+pub(crate) fn download(
+    py: Python<'_>,
+    handle: usize,
+    address: usize,
+    length: usize,
+) -> PyResult<()> {
+    runtime::check_process()?;
+    let source = handles::bytes(handle, length)?;
+    let copied = py.detach(|| {
+        // An upload may still be reading them.
+        if let Some((buffer, _)) = pinned::containing(address) {
+            buffer.lock().as_mut_slice::<u8>()?;
+        }
+        // SAFETY: these bytes lie within a CPU tensor that the caller holds and gives up for writing.
+        let bytes =
+            unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), length) };
+        framework::download(&source, bytes)
+    });
+    copied.map_err(raise)
 }

@@ -13,9 +13,11 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
 use crate::error::raise;
+use crate::interface::META;
+use crate::memory;
 
-/// PyTorch's device index is a signed byte.
-const MAX_DEVICES: usize = i8::MAX as usize;
+/// Autograd keeps a thread for each, open or not.
+pub(crate) const MAX_DEVICES: usize = 32;
 
 static RUNTIME: LazyLock<opdock::Result<Runtime>> = LazyLock::new(|| {
     // Not Python's `logging`: the host logs under its locks, where waiting for the GIL could deadlock.
@@ -35,18 +37,16 @@ static RUNTIME: LazyLock<opdock::Result<Runtime>> = LazyLock::new(|| {
 
 /// In the order of opening. An index stands for its device for good.
 static DEVICES: [OnceLock<Device>; MAX_DEVICES] = [const { OnceLock::new() }; MAX_DEVICES];
+/// It knows every operator, and computes only shapes.
+static SHAPES: LazyLock<opdock::Result<Device>> =
+    LazyLock::new(|| RUNTIME.as_ref().map_err(Error::clone)?.device("meta"));
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 pub(crate) fn runtime() -> PyResult<&'static Runtime> {
     RUNTIME.as_ref().map_err(|error| raise(error.clone()))
 }
 
-/// The device that knows every operator, and computes only shapes.
-pub(crate) fn meta() -> PyResult<Device> {
-    runtime()?.device("meta").map_err(raise)
-}
-
-fn opened() -> impl Iterator<Item = &'static Device> {
+pub(crate) fn opened() -> impl Iterator<Item = &'static Device> {
     DEVICES.iter().map_while(OnceLock::get)
 }
 
@@ -67,12 +67,15 @@ pub(crate) fn check_process() -> PyResult<()> {
 
 /// The device with that index. The first is `cpu`, unless another was opened before its first use.
 #[inline]
-pub(crate) fn device(index: usize) -> PyResult<&'static Device> {
+pub(crate) fn device(index: i32) -> PyResult<&'static Device> {
+    if index == META {
+        return SHAPES.as_ref().map_err(|error| raise(error.clone()));
+    }
     check_process()?;
     if index == 0 && DEVICES[0].get().is_none() {
         open("cpu")?;
     }
-    DEVICES.get(index).and_then(OnceLock::get).ok_or_else(|| {
+    DEVICES.get(index as usize).and_then(OnceLock::get).ok_or_else(|| {
         let known = device_names().join(", ");
         PyRuntimeError::new_err(format!(
             "there is no opdock:{index}; the open devices are [{known}]"
@@ -81,8 +84,9 @@ pub(crate) fn device(index: usize) -> PyResult<&'static Device> {
 }
 
 #[inline]
-pub(crate) fn index_of(device: &Device) -> PyResult<usize> {
-    let index = opened().position(|known| known == device);
+pub(crate) fn index_of(device: &Device) -> PyResult<i32> {
+    let index = opened().position(|known| known == device).map(|index| index as i32);
+    let index = index.or_else(|| device.is_meta().then_some(META));
     index.ok_or_else(|| PyRuntimeError::new_err(format!("{device} has no index in PyTorch")))
 }
 
@@ -92,7 +96,8 @@ pub(crate) fn open(name: &str) -> PyResult<usize> {
     check_process()?;
     let device = runtime()?.device(name).map_err(raise)?;
     let index = DEVICES.iter().position(|slot| *slot.get_or_init(|| device.clone()) == device);
-    index.ok_or_else(|| PyRuntimeError::new_err(format!("PyTorch takes {MAX_DEVICES} devices")))
+    index
+        .ok_or_else(|| PyRuntimeError::new_err(format!("a process can open {MAX_DEVICES} devices")))
 }
 
 /// Loads a plugin, and gives its driver's name.
@@ -120,7 +125,7 @@ pub(crate) fn forked() {
 /// Waits for one device, or for all. The first failure is raised, with any others as its notes.
 #[pyfunction]
 #[pyo3(signature = (index=None))]
-pub(crate) fn synchronize(py: Python<'_>, index: Option<usize>) -> PyResult<()> {
+pub(crate) fn synchronize(py: Python<'_>, index: Option<i32>) -> PyResult<()> {
     check_process()?;
     let only = index.map(device).transpose()?;
     let wait = || -> Vec<Error> {
@@ -163,7 +168,7 @@ pub(crate) fn set_index_checks(check: bool) -> PyResult<()> {
 
 /// Counts a round trip to PyTorch's CPU, or raises in strict mode.
 #[pyfunction]
-pub(crate) fn leave(py: Python<'_>, index: usize, operator: &str, reason: &str) -> PyResult<()> {
+pub(crate) fn leave(py: Python<'_>, index: i32, operator: &str, reason: &str) -> PyResult<()> {
     // The host keeps operators' names for good. There are only so many.
     static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
     let mut names = NAMES.lock();
@@ -172,11 +177,6 @@ pub(crate) fn leave(py: Python<'_>, index: usize, operator: &str, reason: &str) 
     drop(names);
     let device = device(index)?;
     py.detach(|| framework::leave(device, name, reason)).map_err(raise)
-}
-
-#[pyfunction]
-pub(crate) fn set_seed(seed: u64) -> PyResult<()> {
-    runtime().map(|runtime| runtime.set_seed(seed))
 }
 
 #[pyfunction]
@@ -195,7 +195,7 @@ pub(crate) fn set_random_state(seed: u64, calls: u64) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub(crate) fn counters(index: usize) -> PyResult<BTreeMap<&'static str, u64>> {
+pub(crate) fn counters(index: i32) -> PyResult<BTreeMap<&'static str, u64>> {
     let counters = device(index)?.counters();
     Ok(BTreeMap::from([
         ("launches", counters.launches),
@@ -211,12 +211,8 @@ pub(crate) fn counters(index: usize) -> PyResult<BTreeMap<&'static str, u64>> {
     ]))
 }
 
+/// A device's name, its hardware's description and its bytes of memory.
 #[pyfunction]
-pub(crate) fn reset_peak(index: usize) -> PyResult<()> {
-    device(index).map(framework::reset_peak)
-}
-
-#[pyfunction]
-pub(crate) fn empty_pool() -> PyResult<()> {
-    check_process().map(|()| opened().for_each(Device::empty_pool))
+pub(crate) fn describe(index: i32) -> PyResult<(&'static str, &'static str, usize)> {
+    device(index).map(|device| (device.name(), &*device.info().description, memory::total(device)))
 }

@@ -8,17 +8,23 @@ use crate::ops::device::RandomStream;
 use crate::ops::forms;
 use crate::ops::pointwise::{self, Term};
 use crate::ops::router;
-use crate::{DType, Device, MemoryFormat, Operator, Result, Route, Runtime, Tensor, Value};
+use crate::{DType, Device, Operator, Result, Route, Runtime, Tensor, Value};
 
-/// As [`Device::call_with`], with no look-up and no copy of the arguments.
+/// As [`Device::call`], with no look-up and no copy of the arguments. A random operator draws from
+/// the [`random_state`] that is given, or else takes the runtime's next.
 #[inline]
 pub fn call(
     operator: &'static Operator,
     device: &Device,
     arguments: Vec<Value>,
-    named: &[(&str, Value)],
+    random: Option<(u64, u64)>,
 ) -> Result<Vec<Value>> {
-    operator.call(device, arguments, named)
+    operator.call_drawing(
+        device,
+        arguments,
+        &[],
+        random.map(|(seed, index)| RandomStream { seed, index }),
+    )
 }
 
 /// Whether [`apply`] takes it.
@@ -37,11 +43,6 @@ pub fn apply(operator: &Operator, arguments: &[Value]) -> Result<Option<Tensor>>
         }
         _ => pointwise::apply(operator, &terms).map(Some),
     }
-}
-
-/// The strides of a new tensor.
-pub fn strides(shape: &[i64], format: MemoryFormat) -> Result<Vec<i64>> {
-    Ok(Layout::in_format(shape, format)?.strides().to_vec())
 }
 
 /// A tensor with unspecified elements, in a storage that just holds it.

@@ -9,6 +9,7 @@ use super::table::Definition;
 use super::{
     Args, Body, MetaFn, Operator, OutputMeta, Plan, batching, custom, foreach, pointwise, vmap,
 };
+use crate::ops::device::RandomStream;
 use crate::ops::value::{FromValue, FromValues, read};
 use crate::{Device, Result, Tensor, Value};
 
@@ -74,6 +75,17 @@ impl Operator {
         arguments: Vec<Value>,
         named: &[(&str, Value)],
     ) -> Result<Vec<Value>> {
+        self.call_drawing(device, arguments, named, None)
+    }
+
+    /// A random operator draws from that stream, or else from the runtime's next.
+    pub(crate) fn call_drawing(
+        &'static self,
+        device: &Device,
+        arguments: Vec<Value>,
+        named: &[(&str, Value)],
+        stream: Option<RandomStream>,
+    ) -> Result<Vec<Value>> {
         let wraps_numbers = matches!(self.definition, Definition::Pointwise(_));
         let values = &self
             .schema
@@ -93,7 +105,7 @@ impl Operator {
         } else if vmap::is_batched(values) {
             return batching::call(self, args);
         } else if draws {
-            args.stream = device.settings().next_stream();
+            args.stream = stream.unwrap_or_else(|| device.settings().next_stream());
         }
         self.run(args)
     }

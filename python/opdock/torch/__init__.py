@@ -1,9 +1,10 @@
 """Makes every plugin a PyTorch device of the type "opdock".
 
-Importing this takes PyTorch's one slot for a third-party device, for the life of the process.
+That takes PyTorch's one slot for a third-party device, for the life of the process.
 """
 
-import warnings
+import threading
+from functools import cache
 from os import PathLike
 from pathlib import Path
 
@@ -13,26 +14,36 @@ from .. import _native
 from . import (
     _attention,
     _autocast,
-    _backend,
     _custom,
     _distributed,
+    _gaps,
     _memory,
+    _module,
     _recurrent,
     _register,
+    _runtime,
     _strides,
 )
+from ._libraries import adapt as _adapt
 
-__all__ = ["device", "load"]
+__all__ = ["adapt_libraries", "device", "load"]
 
 _BUNDLED = Path(__file__).parents[1] / "plugins"
-_PARTS = (_backend, _attention, _register, _strides, _memory, _recurrent, _autocast, _distributed)
+_PARTS = (_attention, _register, _strides, _memory, _recurrent, _autocast, _distributed, _gaps)
+_installing = threading.Lock()
 
-with warnings.catch_warnings():
-    # The collectives and pinning replace kernels that could not serve the device.
-    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-    for _part in _PARTS:
-        _part.install()
-_custom.define_new()
+
+@cache
+def _install() -> None:
+    _runtime.install(_module)
+    for part in _PARTS:
+        part.install()
+
+
+def _take_slot() -> None:
+    with _installing:
+        _install()
+        _custom.define_new()
 
 
 def device(name: str = "cpu") -> torch.device:
@@ -40,11 +51,23 @@ def device(name: str = "cpu") -> torch.device:
     driver = name.partition(":")[0]
     if driver in ("opencl", "cuda") and driver not in _native.drivers():
         _native.load(_BUNDLED / f"libopdock_{driver}.so")
-    return torch.device("opdock", _native.open(name))
+    index = _native.open(name)
+    _take_slot()
+    return torch.device("opdock", index)
 
 
 def load(path: str | PathLike[str], index: int = 0) -> torch.device:
     """Loads a plugin, which is native code with this process's rights, and opens a device of it."""
-    driver = _native.load(path)
-    _custom.define_new()
-    return device(f"{driver}:{index}")
+    return device(f"{_native.load(path)}:{index}")
+
+
+def adapt_libraries() -> None:
+    """Adds the device to the installed libraries that keep a closed list of device types."""
+    _take_slot()
+    _adapt()
+
+
+# PyTorch differentiates on one accelerator only, and the one in the slot comes first. So beside a
+# GPU of PyTorch's own, the slot stays free until a device is opened.
+if torch._C._get_privateuse1_backend_name() != "privateuseone" or not torch.accelerator.is_available():
+    _take_slot()

@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch.autograd import forward_ad
 
 from .. import _native
 from . import _strides
-from ._dispatch import Arguments, Keywords, aten, register
-from ._register import kernel_for, parts_of, whole, whole_unless_differentiated
+from ._dispatch import Arguments, Keywords, aten, kernel_of, register
+from ._register import bind
 
 _ATTENTION = aten.scaled_dot_product_attention.default
-_parts = parts_of(_ATTENTION)
+_parts = _strides.corrected(_ATTENTION, kernel_of(_ATTENTION, DispatchKey.CompositeImplicitAutograd))
 
 
 class _Options(NamedTuple):
@@ -142,10 +143,12 @@ def _by_passes(
 
 def _attend(*args: Any, **kwargs: Any) -> Any:
     tensors = [own for own in (*args, *kwargs.values()) if isinstance(own, Tensor)]
-    if not (torch.is_grad_enabled() and _is_eager(*tensors)):
-        return whole_unless_differentiated(_ATTENTION, _parts, *args, **kwargs)
-    if not any(own.requires_grad for own in tensors):
-        return whole(_ATTENTION, *args, **kwargs)
+    is_recorded = torch.is_grad_enabled()
+    if forward_ad._current_level >= 0 or (is_recorded and not _is_eager(*tensors)):
+        return _parts(*args, **kwargs)
+    if not (is_recorded and any(own.requires_grad for own in tensors)):
+        with torch._C._AutoDispatchBelowAutograd():
+            return _ATTENTION(*args, **kwargs)
     try:
         return _by_passes(*args, **kwargs)
     except _DeclinedError:
@@ -157,6 +160,5 @@ def install() -> None:
     schemas = dict(_native.operators())
     for name in ("_attention", "_attention_backward"):
         torch.library.define(f"opdock::{name}", schemas[name].removeprefix(name))
-        op = getattr(torch.ops.opdock, name).default
-        register(op, kernel_for(name, op, _decline))
+        bind(name, getattr(torch.ops.opdock, name).default, _decline)
     register(_ATTENTION, _attend, "AutogradPrivateUse1")

@@ -5,11 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import _native, _stats
-from ._dispatch import Arguments, Keywords, by_name, find, map_tensors, register, tensors
-from ._register import kernel_for
+from .. import _native
+from ._dispatch import Arguments, Keywords, by_name, find, kernel_of, map_tensors, tensors
+from ._register import bind
 
 _schemas: dict[str, str] = {}
 
@@ -21,18 +23,22 @@ def _refuse(op: OpOverload, reason: str, invalid: bool, args: Arguments, kwargs:
 def _fake(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     """The plugin's shape rule takes plain integers, so a symbolic size becomes a fixed one."""
 
-    def outline(tensor: Tensor) -> tuple[list[int], list[int], torch.dtype]:
-        return list(map(int, tensor.shape)), list(map(int, tensor.stride())), tensor.dtype
+    def outline(tensor: Tensor) -> Tensor:
+        layout = list(map(int, tensor.shape)), list(map(int, tensor.stride()))
+        return torch.empty_strided(*layout, dtype=tensor.dtype, device="meta")
+
+    def like(own: Tensor) -> Tensor:
+        return torch.empty_strided(own.shape, own.stride(), dtype=own.dtype, device=device)
 
     given = by_name(op, args, kwargs)
-    values = [given.get(own.name, own.default_value) for own in op._schema.arguments]
-    device = next((own.device for own in tensors(values)), given.get("device"))
-    outlines = _stats.kernels[op.name()].infer(map_tensors(outline, values))
-    made = [torch.empty_strided(*layout, dtype=dtype, device=device) for *layout, dtype in outlines]
-    returns = [result.type for result in op._schema.returns]
-    if len(returns) != 1:
-        return tuple(made) or None
-    return made if isinstance(returns[0], torch.ListType) else made[0]
+    device = next((own.device for own in tensors(list(given.values()))), given.get("device"))
+    with _disable_current_modes():
+        outlined = {
+            name: torch.device("meta") if isinstance(own, torch.device) else map_tensors(outline, own)
+            for name, own in given.items()
+        }
+        results = kernel_of(op, DispatchKey.PrivateUse1)(**outlined)
+    return map_tensors(like, results)
 
 
 def define_new() -> None:
@@ -46,12 +52,7 @@ def define_new() -> None:
         op = find(name)
         assert op is not None
         # A plugin that is loaded again brings its operators anew.
-        kernel_for(name, op, partial(_refuse, op))
+        bind(name, op, partial(_refuse, op))
         if name not in _schemas:
-            register(op, partial(_call, name))
             torch.library.register_fake(op, partial(_fake, op))
         _schemas[name] = schema
-
-
-def _call(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    return _stats.kernels[name](*args, **kwargs)

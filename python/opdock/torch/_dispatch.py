@@ -1,7 +1,7 @@
 """What all kernels use of PyTorch's dispatcher."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -14,6 +14,9 @@ Keywords = dict[str, Any]
 Function = Callable[..., Any]
 
 aten = torch.ops.aten
+
+# `runtime.cpp` calls the kernel of this key, which no tensor has, with a call that the host refuses.
+REFUSED = "PrivateUse3"
 
 # Registrations last as long as their library.
 library = torch.library.Library("_", "IMPL")
@@ -30,6 +33,12 @@ def register(op: OpOverload, kernel: Function, key: str = "PrivateUse1") -> None
     if op.namespace not in _libraries:
         _libraries[op.namespace] = torch.library.Library(op.namespace, "IMPL")
     _libraries[op.namespace].impl(op, kernel, key)
+
+
+def wrap(owner: Any, name: str, wrapper: Function) -> None:
+    """Replaces a function of a module or a class with `wrapper`, which is given it first."""
+    original = getattr(owner, name)
+    setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
 
 
 def find(name: str) -> OpOverload | None:
@@ -55,7 +64,7 @@ def cpu_kernel(op: OpOverload) -> Function:
     return partial(op._handle.redispatch_boxed, DispatchKeySet(DispatchKey.CPU))
 
 
-def composite_kernel(op: OpOverload, key: DispatchKey) -> Function:
+def kernel_of(op: OpOverload, key: DispatchKey) -> Function:
     return partial(op._op_dk, key)
 
 

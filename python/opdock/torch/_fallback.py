@@ -19,7 +19,7 @@ from ._dispatch import (
     Keywords,
     aten,
     by_name,
-    composite_kernel,
+    kernel_of,
     has_kernel,
     map_tensors,
     name_of,
@@ -56,20 +56,21 @@ def declined(op: OpOverload, reason: str, invalid: bool, args: Arguments, kwargs
     """Runs a call that an operator of the table would not take as it was."""
     given = by_name(op, args, kwargs)
     if (moved := _moved_to_device(op, given)) is not None:
-        positional = [moved.pop(name) for name in list(moved)[: len(args)]]
-        return _stats.kernels[name_of(op)](*positional, **moved)
-    if op is aten._to_copy.default:
-        # Either would have PyTorch ask the device for pinned memory.
-        kwargs = kwargs | {"non_blocking": False, "pin_memory": None}
+        return _in_the_table(op, moved)
     # The table takes one device at a time, while PyTorch lets a list span several.
     devices = {own.device for own in tensors(list(given.values()))}
     refusal = Refusal(reason, invalid and len(devices) < 2)
     for key in (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeImplicitAutograd):
         if has_kernel(op, key.name) and not has_kernel(op, "CPU") and op not in _NO_COMPOSITE:
-            result = composite_kernel(op, key)(*args, **kwargs)
+            result = kernel_of(op, key)(*args, **kwargs)
             refusal.overrule(op)
             return result
     return _host.call(op, given, refusal)
+
+
+def _in_the_table(op: OpOverload, given: Keywords) -> Any:
+    _host.wrap_numbers(op, given)
+    return kernel_of(op, DispatchKey.PrivateUse1)(**given)
 
 
 def _moved_to_device(op: OpOverload, given: Keywords) -> Keywords | None:
@@ -176,8 +177,8 @@ def _through_functional(
         if name in ("dtype", "device") and kwargs.get(name) is None:
             kwargs[name] = getattr(outs[0], name)
     # PyTorch's own composite for the functional form would call `op` again.
-    if kernel := _stats.kernels.get(name_of(functional)):
-        result = kernel(*args, **kwargs)
+    if name_of(functional) in _stats.kernels:
+        result = _in_the_table(functional, by_name(functional, args, kwargs))
     elif isinstance(result := _decompose(functional, args, kwargs), Refusal):
         return result
     for out, own in zip(outs, tensors(result), strict=True):

@@ -74,7 +74,7 @@ def _device_of(op: OpOverload, given: Keywords) -> torch.device:
     return device
 
 
-def _wrap_numbers(op: OpOverload, arguments: Keywords) -> None:
+def wrap_numbers(op: OpOverload, arguments: Keywords) -> None:
     """PyTorch hands a kernel numbers for some tensors, but does not take them back as such."""
     beside = next(tensors(list(arguments.values())), None)
     if beside is None or torch._C._should_allow_numbers_as_tensors(op.overloadpacket.__name__):
@@ -98,7 +98,11 @@ def _download(op: OpOverload, given: Keywords) -> Keywords:
     }
     if isinstance(arguments.get("device"), torch.device):
         arguments["device"] = torch.device("cpu")
-    _wrap_numbers(op, arguments)
+    generator = arguments.get("generator")
+    if generator is not None and generator.device.type == "opdock":
+        seed = torch.randint(2**62, (), generator=generator, device=generator.device)
+        arguments["generator"] = torch.Generator().manual_seed(int(seed))
+    wrap_numbers(op, arguments)
     return arguments
 
 

@@ -6,8 +6,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .. import _native
-from ._transfer import byte_range, bytes_of, fetch, has_wide_gaps, raw, read_as
+from ._transfer import byte_range, bytes_of, download, fetch, has_wide_gaps, raw, read_as
 
 # An image starts on a multiple of the widest element, so that every view keeps a whole offset.
 _ALIGNMENT = 16
@@ -51,7 +50,7 @@ class _Image:
             raw(self.view(view)).copy_(raw(fetch(view)))
         for start, stop in _union(byte_range(view) for view in views if not has_wide_gaps(view)):
             source = bytes_of(views[0].untyped_storage())[start:stop]
-            _native.download(self._bytes[start - self._start : stop - self._start], source)
+            download(self._bytes[start - self._start : stop - self._start], source)
 
 
 def _union(ranges: Iterable[range]) -> list[tuple[int, int]]:

@@ -1,62 +1,57 @@
 """Gives PyTorch a kernel for every operator of the table."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 
 from .. import _native, _stats
-from . import _fallback, _strides
+from . import _fallback, _runtime
 from ._dispatch import (
-    Function,
-    composite_kernel,
+    REFUSED,
+    Arguments,
+    Keywords,
     find,
     has_kernel,
     library,
+    name_of,
     register,
     returned_arguments,
 )
 
+# Takes a call that the host refuses: the reason, whether that makes the call invalid and not just
+# unsupported, the arguments and the keyword arguments.
+Otherwise = Callable[[str, bool, Arguments, Keywords], Any]
 
-def kernel_for(name: str, op: OpOverload, otherwise: Function) -> _native.Kernel:
+# PyTorch's composite for this overload never reaches one that the table has.
+_OTHER_OVERLOADS = {"randperm": ["randperm.generator"]}
+
+
+def bind(name: str, op: OpOverload, otherwise: Otherwise | None = None) -> None:
+    """Makes the table's operator of that name the kernel of `op`, which has the same arguments."""
     arguments = op._schema.arguments
     names = [argument.name for argument in arguments]
-    kernel = _stats.kernels[name] = _native.Kernel(
+    kernel = _native.Kernel(
         name,
-        [(argument.name, _element_type(argument.real_type)) for argument in arguments],
+        [_element_type(argument.real_type) for argument in arguments],
         [None if own is None else names.index(own) for own in returned_arguments(op)],
-        not op._schema.returns and name.startswith(("_foreach_", "_fused_")),
-        otherwise,
     )
-    return kernel
+    if not has_kernel(op, REFUSED):
+        register(op, partial(_refused, otherwise or partial(_fallback.declined, op)), REFUSED)
+    _stats.kernels[name_of(op).removeprefix("opdock::")] = kernel
+    _runtime.set_table_kernel(op, kernel)
+
+
+def _refused(otherwise: Otherwise, /, *args: Any, **kwargs: Any) -> Any:
+    return otherwise(*_native.take_refusal(), args, kwargs)
 
 
 def _element_type(of: Any) -> str:
     while isinstance(of, torch.OptionalType | torch.ListType):
         of = of.getElementType()
     return "Scalar" if isinstance(of, torch.NumberType) else str(of)
-
-
-def whole(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
-    """Calls the table's operator, and records nothing for autograd."""
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*args, **kwargs)
-
-
-def parts_of(op: OpOverload) -> Function:
-    """PyTorch has derivatives only for the parts of `linear` and its kin."""
-    return _strides.corrected(op, composite_kernel(op, DispatchKey.CompositeImplicitAutograd))
-
-
-def whole_unless_differentiated(
-    op: OpOverload, parts: Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    if torch.is_grad_enabled() or forward_ad._current_level >= 0:
-        return parts(*args, **kwargs)
-    return whole(op, *args, **kwargs)
 
 
 def install() -> None:
@@ -66,9 +61,9 @@ def install() -> None:
         # Views stay in PyTorch, and copies are in `_memory`.
         if op is None or op.is_view or name in ("clone", "copy_"):
             continue
-        register(op, kernel_for(name, op, partial(_fallback.declined, op)))
+        for own in (op, *filter(None, map(find, _OTHER_OVERLOADS.get(name, [])))):
+            bind(name, own)
         is_primitive = has_kernel(op, "CPU") or has_kernel(op, "CUDA")
         is_composite = has_kernel(op, "CompositeImplicitAutograd") and not is_primitive
         if is_composite and not has_kernel(op, "AutogradPrivateUse1"):
-            kernel = partial(whole_unless_differentiated, op, parts_of(op))
-            register(op, kernel, "AutogradPrivateUse1")
+            _runtime.set_role(op, _runtime.Role.WHOLE_UNLESS_DIFFERENTIATED)

@@ -20,7 +20,7 @@ from ._dispatch import (
     Keywords,
     aten,
     by_name,
-    composite_kernel,
+    kernel_of,
     cpu_kernel,
     has_kernel,
     register,
@@ -94,5 +94,5 @@ def install() -> None:
     key = DispatchKey.CompositeExplicitAutogradNonFunctional
     for op in (own for own in _RULES if not has_kernel(own, "PrivateUse1")):
         in_cpp = has_kernel(op, key.name)
-        parts = composite_kernel(op, key) if in_cpp else partial(_fallback.unlisted, op)
+        parts = kernel_of(op, key) if in_cpp else partial(_fallback.unlisted, op)
         register(op, corrected(op, parts))

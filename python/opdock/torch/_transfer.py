@@ -20,6 +20,28 @@ def byte_range(tensor: Tensor) -> range:
     return range(start * size, (start + last + 1 if tensor.numel() else start) * size)
 
 
+def _span(on_device: Tensor, on_cpu: Tensor) -> tuple[int, int, int]:
+    """The handle, the address and the length of two tensors' equal ranges of bytes."""
+    length = len(byte_range(on_device))
+    for tensor in (on_device, on_cpu):
+        own, stored = byte_range(tensor), tensor.untyped_storage().nbytes()
+        if len(own) != length or (length > 0 and own.stop > stored):
+            raise RuntimeError(f"a copy of {length} bytes does not fit a storage of {stored}")
+    return on_device.data_ptr(), on_cpu.data_ptr(), length
+
+
+def _upload(target: Tensor, source: Tensor, wait: bool = True) -> None:
+    """Overwrites a device tensor from its first element to its last, gaps included."""
+    if target.numel() > 0:
+        _native.upload(*_span(target, source), wait)
+
+
+def download(target: Tensor, source: Tensor) -> None:
+    """Overwrites a CPU tensor from its first element to its last, gaps included."""
+    if source.numel() > 0:
+        _native.download(*_span(source, target))
+
+
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
@@ -95,18 +117,18 @@ def fetch(source: Tensor) -> Tensor:
     """Its elements, on the CPU."""
     if has_wide_gaps(source):
         packed = torch.empty(_stored_shape(source), dtype=source.dtype, device="cpu")
-        _native.download(packed, raw(source).contiguous())
+        download(packed, raw(source).contiguous())
         return read_as(packed.expand(source.shape), source)
     twin = _twin(source)
-    _native.download(twin, source)
+    download(twin, source)
     return twin
 
 
-def _store(target: Tensor, source: Tensor) -> None:
+def _store(target: Tensor, source: Tensor, wait: bool = True) -> None:
     if source.is_cpu and _are_twins(target, source):
-        _native.upload(target, source)
+        _upload(target, source, wait)
     elif is_dense(target):
-        _native.upload(target, _twin(target).copy_(source))
+        _upload(target, _twin(target).copy_(source))
     # Writing the gaps back could undo another thread's work on them.
     elif _is_computable(target):
         target.copy_(source.to(target.device, target.dtype))
@@ -114,18 +136,18 @@ def _store(target: Tensor, source: Tensor) -> None:
         raw(target).copy_(raw(_twin(target).copy_(source)))
 
 
-def copy(target: Tensor, source: Tensor | complex) -> Tensor:
+def copy(target: Tensor, source: Tensor | complex, non_blocking: bool = False) -> Tensor:
     """Copies by way of the CPU. At least one of the two is on a device."""
     if not isinstance(source, Tensor):
         return target.fill_(source)
     if source._is_zerotensor():
         return target.zero_()
     if not on_opdock(source):
-        _store(target, source.cpu())
+        _store(target, source.cpu(), wait=not non_blocking)
     elif on_opdock(target):
         _store(target, fetch(source))
     elif target.is_cpu and _are_twins(target, source):
-        _native.download(target, source)
+        download(target, source)
     else:
         target.copy_(fetch(source))
     return target

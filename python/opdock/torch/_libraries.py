@@ -1,0 +1,2 @@
+def adapt() -> None:
+    pass
