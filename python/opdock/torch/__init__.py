@@ -20,6 +20,7 @@ from . import (
     _recurrent,
     _register,
     _strides,
+    _vision,
 )
 
 __all__ = ["device", "load"]
@@ -32,6 +33,7 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     for _part in _PARTS:
         _part.install()
+_vision.install()
 _custom.define_new()
 
 

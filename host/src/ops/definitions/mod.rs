@@ -6,11 +6,15 @@ mod detection;
 pub(crate) mod fitting;
 mod indexing;
 mod indices;
+mod linalg;
 mod matmul_add;
 mod memory;
 mod nn;
 mod norm;
 mod optimizers;
+mod polygamma;
+mod polynomials;
+mod quantized;
 mod random;
 mod sparse;
 
@@ -29,4 +33,8 @@ pub(super) fn define(table: &mut Table) {
     nn::define(table);
     optimizers::define(table);
     random::define(table);
+    linalg::define(table);
+    polygamma::define(table);
+    polynomials::define(table);
+    quantized::define(table);
 }

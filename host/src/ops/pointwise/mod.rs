@@ -10,6 +10,7 @@ mod kernel;
 mod logic;
 mod sample;
 mod signature;
+pub(super) mod special;
 
 pub(super) use apply::{Checked, call};
 pub(crate) use apply::{Term, apply, apply_};
@@ -24,4 +25,5 @@ pub(super) fn define(table: &mut super::Table) {
     functions::define(table);
     logic::define(table);
     activations::define(table);
+    special::define(table);
 }

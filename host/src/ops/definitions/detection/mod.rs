@@ -1,4 +1,4 @@
-//! Object detection: non-maximum suppression, and the layers that rest on it.
+//! Object detection: non-maximum suppression, the layers that rest on it, and pooling of regions.
 //!
 //! A box is `(x1, y1, x2, y2)`. The layers call the operator `nms`, so a driver's kernel serves them.
 
@@ -6,6 +6,7 @@ mod multibox;
 mod nms;
 mod prior;
 mod proposal;
+mod roi_align;
 
 use opdock_base::ensure;
 use opdock_plugin::DType;
@@ -19,6 +20,7 @@ pub(super) fn define(table: &mut Table) {
     prior::define(table);
     multibox::define(table);
     proposal::define(table);
+    roi_align::define(table);
 }
 
 /// Loads the first `N` slices along a dimension.

@@ -1,14 +1,17 @@
 //! The layers and losses of neural networks, with their backward passes.
 
+mod antialiasing;
 mod attention;
 pub(super) mod blocks;
 mod col2im;
 mod convolution;
+mod ctc;
 mod dropout;
 mod embedding;
 mod embedding_bag;
 mod embedding_bag_backward;
 mod grid_sampler;
+mod grid_sampler_backward;
 mod losses;
 mod normalization;
 mod pooling;
@@ -45,6 +48,9 @@ pub(super) fn define(table: &mut Table) {
     embedding_bag_backward::define(table);
     transformer::define(table);
     rotary::define(table);
+    antialiasing::define(table);
+    grid_sampler_backward::define(table);
+    ctc::define(table);
 }
 
 /// The dtype in which a tensor's elements are computed with, and summed.

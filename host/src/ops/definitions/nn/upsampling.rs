@@ -44,7 +44,7 @@ pub(super) struct Resize {
     pub(super) inputs: i64,
     pub(super) outputs: i64,
     /// The distance between two outputs, in inputs.
-    step: f64,
+    pub(super) step: f64,
 }
 
 /// The steps from images of `shape` to `size`, with a scale for each dimension. The width goes

@@ -7,6 +7,7 @@ mod fill;
 mod grid;
 mod mask;
 mod philox;
+mod rejection;
 
 use crate::ops::Table;
 
@@ -16,4 +17,5 @@ pub(super) fn define(table: &mut Table) {
     fill::define(table);
     mask::define(table);
     choice::define(table);
+    rejection::define(table);
 }
