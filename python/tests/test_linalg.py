@@ -46,8 +46,14 @@ def calls(batch, n, dtype):
         "cholesky_solve": (torch.cholesky_solve, b, root),
         "cholesky_inverse": (torch.cholesky_inverse, root),
         "lower": (lambda a, b: linalg.solve_triangular(a, b, upper=False), root, b),
-        "right": (lambda a, b: linalg.solve_triangular(a.mT, b.mT, upper=True, left=False), root, b),
+        "right": (
+            lambda a, b: linalg.solve_triangular(a.mT, b.mT, upper=True, left=False),
+            root,
+            b,
+        ),
         "solve": (linalg.solve, a, b),
+        # PyTorch 2.10's derivative expects other factors of a contiguous matrix.
+        "contiguous solve": (linalg.solve, a.contiguous(), b),
         "vectors": (linalg.solve, a, b[..., 0]),
         "solve right": (lambda a, b: linalg.solve(a.mT, b.mT, left=False), a, b),
         "inv": (linalg.inv, a),
@@ -71,7 +77,9 @@ def with_gradients(function, *inputs):
     wanted = [own.requires_grad_() for own in inputs if own.is_floating_point()]
     results = tree_leaves(function(*inputs))
     total = sum(own.sin().sum() for own in results if own.requires_grad)
-    found = torch.autograd.grad(total, wanted) if torch.is_tensor(total) else ()
+    found = (
+        torch.autograd.grad(total, wanted, materialize_grads=True) if torch.is_tensor(total) else ()
+    )
     return [own.detach() for own in (*results, *found)], [own.stride() for own in results]
 
 

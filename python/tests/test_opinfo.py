@@ -159,3 +159,4 @@ def test_opinfo(device, request, monkeypatch, capsys):
     assert not surprises, "\n".join(f"{name}: {why}" for name, why in surprises.items())
     assert len(survey.judged) > (0 if chosen.pattern else 500)
     assert len(right) >= 0.95 * len(survey.judged)
+    assert chosen.pattern or len(right - survey.left.keys()) >= 0.88 * len(survey.judged)

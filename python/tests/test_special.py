@@ -1,4 +1,4 @@
-"""Special functions against mpmath, their edges against PyTorch's CPU, and the variates built on them."""
+"""Special functions against mpmath and PyTorch's CPU, and the variates built on them."""
 
 import math
 
@@ -91,7 +91,9 @@ def test_accuracy(device, name, dtype):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_incomplete_gamma(device, dtype):
     shapes = torch.tensor([1e-4, 0.3, 1, 2.5, 9.9, 11.9, 12, 40, 3000], dtype=dtype)
-    a, ratio = torch.cartesian_prod(shapes, torch.tensor([0.29, 0.31, 0.9, 1, 1.1, 2.3, 2.4]).to(dtype)).T
+    a, ratio = torch.cartesian_prod(
+        shapes, torch.tensor([0.29, 0.31, 0.9, 1, 1.1, 2.3, 2.4]).to(dtype)
+    ).T
     x = torch.cat([a * ratio, torch.tensor([1.2, 1.3, 5], dtype=dtype).repeat(6)])
     a = torch.cat([a, shapes[:6].repeat_interleave(3)])
 
@@ -117,12 +119,12 @@ def same(function, inputs, device, tolerance=1e-5):
     torch.testing.assert_close(got, wanted, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-@pytest.mark.parametrize("name", [own for own in FUNCTIONS if hasattr(special, own)])
+@pytest.mark.parametrize(
+    "name", [own for own in FUNCTIONS if hasattr(special, own) and own != "zeta"]
+)
 def test_edges(second, name):
-    if name not in ("zeta",):
-        same(getattr(special, name), [torch.tensor(EDGES)], second)
-        same(getattr(special, name), [torch.arange(3)], second)
-        same(getattr(special, name), [torch.empty(0, 2)], second)
+    for x in (torch.tensor(EDGES), torch.arange(3), torch.empty(0, 2)):
+        same(getattr(special, name), [x], second)
 
 
 def test_edges_of_two_arguments(second):
