@@ -132,6 +132,14 @@ def test_medians_refuse_a_dimension_that_is_not_there(device):
             median(torch.ones(2, device=device), 5)
 
 
+def test_small_composites_at_their_edges(d):
+    x = torch.tensor([-math.inf, -math.inf, -200, 1e-30, -0.0, 300, 1e30, math.inf, math.nan])
+    same(d, lambda x: (x.logcumsumexp(0), x.angle()), x)
+    same(d, lambda x: torch.hypot(x, x[:, None]).log(), x)
+    same(d, lambda x: torch.nonzero_static(x.view(3, 3).T, size=11), x)
+    same(d, lambda x, at: x.view(3, 3).T.put_(at, at.float()), x, torch.tensor([-1, 2]))
+
+
 def test_medians(d):
     x = torch.randint(5, (4, 6, 5)).float()
     x[0, 1:3, 2] = math.nan

@@ -25,8 +25,9 @@ fn every_kernel_has_cases_that_the_cpu_passes() {
     driver.programs = None;
     let mut faults = Vec::new();
     for name in names {
-        let kernel =
-            KernelInfo::new(name, &[DType::F32, DType::I64, DType::Bool]).strided().immediates();
+        let kernel = KernelInfo::new(name, &[DType::I8, DType::F32, DType::I64, DType::Bool])
+            .strided()
+            .immediates();
         driver.kernels = vec![Declared::new(&kernel, DType::ALL)];
         let batches = batches(&driver, 0, Depth { thorough: false, every: 1 });
         let draws = batches

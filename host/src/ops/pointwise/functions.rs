@@ -1,11 +1,13 @@
 //! Transcendental functions. Those that are no instruction are written so that they cancel nowhere.
 
-use std::f64::consts::LN_2;
+use std::f64::consts::{LN_2, PI};
+
+use opdock_base::promote::DTypes;
 
 use super::Entry;
-use super::Typing::Float;
+use super::Typing::{Float, Promoted};
 use crate::ops::Table;
-use crate::ops::program::Expr;
+use crate::ops::program::{Expr, Type};
 
 /// From here on, `e^-x` is lost beside `e^x` in every type.
 const ONE_SIDED: f64 = 20.0;
@@ -48,6 +50,11 @@ pub(super) fn define(table: &mut Table) {
             "Gives the angle in radians of each point whose y is in self and whose x is in \
                  other.",
         ),
+        Entry::binary("hypot", Promoted, |[x, y], _| hypot(x.abs(), y.abs()))
+            .on(DTypes::FLOATS)
+            .means("Computes sqrt(self * self + other * other), without overflow in the squares."),
+        Entry::unary("angle", Float, |[x], _| x.is_nan().select(x, x.lt(0).select(x.like(PI), 0)))
+            .means("Gives the angle of each element in the complex plane: pi if it is negative, else 0."),
         Entry::unary("sinh", Float, |[x], _| odd(x, sinh))
             .means("Gives the hyperbolic sine of each element."),
         Entry::unary("cosh", Float, |[x], _| cosh(x.abs()))
@@ -74,6 +81,17 @@ pub(super) fn define(table: &mut Table) {
 /// `sqrt(1 - x * x)`.
 fn other_leg(x: Expr<'_>) -> Expr<'_> {
     ((1.0 - x) * (1.0 + x)).sqrt()
+}
+
+/// For magnitudes. A power of two brings their squares into range, and rounds nothing.
+fn hypot<'g>(a: Expr<'g>, b: Expr<'g>) -> Expr<'g> {
+    let (edge, factor) = if a.ty() == Type::F64 { (400, 600) } else { (40, 90) };
+    let [edge, factor] = [edge, factor].map(|exponent| 2_f64.powi(exponent));
+    let small = a.max(b).lt(edge.recip()).select(a.like(factor), 1);
+    let scale = a.max(b).gt(edge).select(factor.recip(), small);
+    let (x, y) = (a * scale, b * scale);
+    (a.eq(f64::INFINITY) | b.eq(f64::INFINITY))
+        .select(f64::INFINITY, (x * x + y * y).sqrt() / scale)
 }
 
 /// An odd function, from its right half. Zeros keep their sign.

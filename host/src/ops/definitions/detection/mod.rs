@@ -1,4 +1,4 @@
-//! Object detection: non-maximum suppression, the layers that rest on it, and pooling of regions.
+//! Object detection: non-maximum suppression, the layers on it, and pooling of regions.
 //!
 //! A box is `(x1, y1, x2, y2)`. The layers call the operator `nms`, so a driver's kernel serves them.
 

@@ -107,8 +107,8 @@ impl Pooling<'_> {
         counts.chunks(2).map(|pair| Ok([checked(pair[0])?, checked(pair[1])?])).collect()
     }
 
-    /// Calls `visit` with blocks of `[regions, bins down, bins across, samples down, samples across]`,
-    /// and for the 2 × 2 pixels around each sample their rows among all pixels, or -1, and their weights.
+    /// Visits blocks of `[regions, bins down, bins across, samples down, samples across]`. With each
+    /// come the 2 × 2 pixels around its samples, as places among all pixels or -1, and their weights.
     fn for_each_block(
         self,
         visit: &mut dyn FnMut(&Block, [Tensor; 2]) -> Result<()>,

@@ -10,6 +10,7 @@ mod gather;
 pub(super) mod lines;
 pub(super) mod masks;
 mod order;
+mod positions;
 mod scan;
 mod scatter;
 mod search;
@@ -32,4 +33,5 @@ pub(super) fn define(table: &mut Table) {
     buckets::define(table);
     order::define(table);
     counts::define(table);
+    positions::define(table);
 }

@@ -63,6 +63,17 @@ pub(super) fn define(table: &mut Table) {
         )
         .means("Gives the running minimum along dim, and the index of each.")
         .batched(&[along::dims]);
+    table
+        .define(
+            "_logcumsumexp(Tensor self, int dim) -> Tensor",
+            plan_logarithmic,
+            sample_extremes,
+            Bound::Sums,
+        )
+        .means(
+            "Gives the logarithm of the running sum of exponentials along dim, without overflow.",
+        )
+        .batched(&[along::dims]);
 }
 
 /// ATen takes bool only where there is nothing to combine.
@@ -125,6 +136,30 @@ fn plan_extremes(args: Args<'_>, extreme: Reduction) -> Result<Plan<'_>> {
             Ok((core::gather(&lines, &indices)?.view(shape)?, indices.view(shape)?))
         },
     ))
+}
+
+/// No one shift keeps all of a line's exponentials in range. So each pass doubles the run that an
+/// element has summed, in logarithms.
+fn plan_logarithmic(args: Args<'_>) -> Result<Plan<'_>> {
+    let (source, dim): (&Tensor, i64) = args.unpack()?;
+    DTypes::FLOATS.check(source.dtype(), "self")?;
+    let dim = source.axis(dim)?;
+    Ok(Plan::new([OutputMeta::new(source.shape(), source.dtype())?], move || {
+        let mut sums = along(source, dim)?;
+        let length = sums.size(1)?;
+        for run in (0..).map(|power| 1 << power).take_while(|&run| run < length) {
+            let p = Builder::new(args.device);
+            let next = Tensor::empty(args.device, sums.shape(), core::wide(source.dtype()))?;
+            next.narrow(1, 0, run)?.copy_(&sums.narrow(1, 0, run)?)?;
+            let [a, b] = [0, run].map(|start| sums.narrow(1, start, length - run));
+            let (a, b) = (p.load(&a?), p.load(&b?));
+            // Equal infinities have no difference.
+            let gap = a.eq(b).select(0, (a - b).abs());
+            p.store(&[(a.max(b) + (-gap).exp().log1p(), &next.narrow(1, run, length - run)?)])?;
+            sums = next;
+        }
+        sums.reshape(source.shape())
+    }))
 }
 
 fn sample_sum(s: &mut Sampler<'_>) -> Result<Vec<Value>> {

@@ -1,4 +1,4 @@
-//! The scatters along one dimension, and `index_add`.
+//! The scatters along one dimension, `index_add` and `index_reduce`.
 
 use opdock_base::promote::DTypes;
 use opdock_base::{ensure, invalid};
@@ -71,6 +71,19 @@ pub(super) fn define(table: &mut Table) {
         .means("Gives self with alpha times each slice of source added at its index along dim.")
         .batched(&[along::index_add])
         .with_own_in_place(|args| plan_index_add(args, Form::InPlace));
+    table
+        .define(
+            "index_reduce(Tensor self, int dim, Tensor index, Tensor source, str reduce, *, \
+             bool include_self=True) -> Tensor",
+            |args| plan_index_reduce(args, Form::New),
+            sample_index_reduce,
+            Bound::Sums,
+        )
+        .means(
+            "Gives self with each slice of source combined into the one at its index along dim, \
+             by product, mean, maximum or minimum.",
+        )
+        .with_own_in_place(|args| plan_index_reduce(args, Form::InPlace));
 }
 
 const REDUCTIONS: [(&str, Reduction); 5] = [
@@ -137,8 +150,18 @@ fn plan_scatter(args: Args<'_>, form: Form, merge: Merge) -> Result<Plan<'_>> {
 }
 
 fn plan_index_add(args: Args<'_>, form: Form) -> Result<Plan<'_>> {
-    let (target, dim, index, source, alpha): (&Tensor, i64, &Tensor, &Tensor, Scalar) =
-        args.unpack()?;
+    plan_slices(args, form, Merge::ADD, args.skip(4).unpack::<(Scalar,)>()?.0)
+}
+
+fn plan_index_reduce(args: Args<'_>, form: Form) -> Result<Plan<'_>> {
+    let (name,): (&str,) = args.skip(4).unpack()?;
+    ensure!(name != "sum", "reduce cannot be sum; use index_add");
+    plan_slices(args, form, named_merge(args)?, 1.into())
+}
+
+/// Merges `alpha` times each slice of `source` into the slice at its index.
+fn plan_slices(args: Args<'_>, form: Form, merge: Merge, alpha: Scalar) -> Result<Plan<'_>> {
+    let (target, dim, index, source): (&Tensor, i64, &Tensor, &Tensor) = args.unpack()?;
     let (extent, dim, dtype) = (target.size(dim)?, target.axis(dim)?, target.dtype());
     check_vector(index)?;
     ensure!(source.dtype() == dtype, "source ({source:?}) must be {dtype}, as self is");
@@ -153,7 +176,7 @@ fn plan_index_add(args: Args<'_>, form: Form) -> Result<Plan<'_>> {
     form.check_apart(target, index, "index")?;
     form.check_apart(target, source, "source")?;
     let plan =
-        form.plan(target, OutputMeta::new(target.shape(), dtype)?, Merge::ADD, move |target| {
+        form.plan(target, OutputMeta::new(target.shape(), dtype)?, merge, move |target| {
             let (program, alpha) = (Builder::new(target.device()), alpha.stored_as(dtype));
             let updates = match alpha.to_f64() {
                 1.0 => source.clone(),
@@ -185,6 +208,14 @@ fn sample_scatter(s: &mut Sampler<'_>, reduction: Option<Reduction>) -> Result<V
 fn sample_scatter_reduce(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
     let (name, reduction) = s.pick(&REDUCTIONS);
     Ok([sample_scatter(s, Some(reduction))?, values![name, s.flag()]].concat())
+}
+
+fn sample_index_reduce(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
+    let (mut values, (name, reduction)) = (sample_index_add(s)?, s.pick(&REDUCTIONS[1..]));
+    if let (Reduction::Product, Some(source)) = (reduction, values[3].as_tensor()) {
+        values[3] = core::near_one(s, source.shape())?.into();
+    }
+    Ok([&values[..4], &values![name, s.flag()]].concat())
 }
 
 fn sample_index_add(s: &mut Sampler<'_>) -> Result<Vec<Value>> {

@@ -1,4 +1,4 @@
-//! The eigenvalues and eigenvectors of symmetric matrices, which reflections first make tridiagonal.
+//! The eigenproblem of symmetric matrices, which reflections first make tridiagonal.
 
 use opdock_base::{ensure, invalid};
 

@@ -1,4 +1,4 @@
-//! Gaussian elimination with LAPACK's partial pivoting, and the permutation that its pivots stand for.
+//! Gaussian elimination with LAPACK's partial pivoting, and the permutation of its pivots.
 
 use super::stacks::{
     coordinates, element, extents, halves, part, rows, subtract_product, take_rows,

@@ -1,4 +1,4 @@
-//! The gradients of sampling at a grid: for the images by the weights, and for the grid by their slopes.
+//! The gradients of sampling at a grid: the images' by the weights, and the grid's by their slopes.
 
 use opdock_base::ensure;
 

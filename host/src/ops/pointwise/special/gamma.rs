@@ -1,4 +1,4 @@
-//! The derivatives of the gamma function's logarithm, and Hurwitz's zeta function, which gives them.
+//! The derivatives of the gamma function's logarithm, and Hurwitz's zeta function behind them.
 
 use std::f64::consts::{PI, TAU};
 
