@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use opdock::internal::framework;
 use opdock::internal::testing::{self, plain};
 use opdock::{DType, Device, Operator, Tensor, Value};
 use serde::Deserialize;

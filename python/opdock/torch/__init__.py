@@ -23,20 +23,21 @@ from . import (
     _register,
     _runtime,
     _strides,
+    _vision,
 )
 from ._libraries import adapt as _adapt
 
 __all__ = ["adapt_libraries", "device", "load"]
 
 _BUNDLED = Path(__file__).parents[1] / "plugins"
-_PARTS = (_attention, _register, _strides, _memory, _recurrent, _autocast, _distributed, _gaps)
+_KERNELS = (_attention, _register, _strides, _memory, _recurrent, _vision)
 _installing = threading.Lock()
 
 
 @cache
 def _install() -> None:
     _runtime.install(_module)
-    for part in _PARTS:
+    for part in (*_KERNELS, _autocast, _distributed, _gaps):
         part.install()
 
 

@@ -15,7 +15,7 @@ from torch.autograd import forward_ad
 from .. import _native
 from . import _strides
 from ._dispatch import Arguments, Keywords, aten, kernel_of, register
-from ._register import bind
+from ._register import define
 
 _ATTENTION = aten.scaled_dot_product_attention.default
 _parts = _strides.corrected(_ATTENTION, kernel_of(_ATTENTION, DispatchKey.CompositeImplicitAutograd))
@@ -157,8 +157,6 @@ def _attend(*args: Any, **kwargs: Any) -> Any:
 
 def install() -> None:
     """It comes before `_register.install`, which would differentiate only the parts."""
-    schemas = dict(_native.operators())
     for name in ("_attention", "_attention_backward"):
-        torch.library.define(f"opdock::{name}", schemas[name].removeprefix(name))
-        bind(name, getattr(torch.ops.opdock, name).default, _decline)
+        define(name, _decline)
     register(_ATTENTION, _attend, "AutogradPrivateUse1")

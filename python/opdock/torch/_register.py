@@ -44,6 +44,14 @@ def bind(name: str, op: OpOverload, otherwise: Otherwise | None = None) -> None:
     _runtime.set_table_kernel(op, kernel)
 
 
+def define(name: str, otherwise: Otherwise) -> OpOverload:
+    """Makes `opdock::NAME` of an operator that the table has and PyTorch lacks."""
+    torch.library.define(f"opdock::{name}", dict(_native.operators())[name].removeprefix(name))
+    op: OpOverload = getattr(torch.ops.opdock, name).default
+    bind(name, op, otherwise)
+    return op
+
+
 def _refused(otherwise: Otherwise, /, *args: Any, **kwargs: Any) -> Any:
     return otherwise(*_native.take_refusal(), args, kwargs)
 
