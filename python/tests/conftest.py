@@ -12,6 +12,7 @@ PLUGINS = Path(os.environ.get("OPDOCK_TEST_PLUGINS", Path(__file__).parents[2] /
 
 def pytest_addoption(parser):
     parser.addoption("--every-sample", action="store_true", help="run all of OpInfo's samples")
+    parser.addoption("--dtype", default="float32", help="the dtype of OpInfo's samples")
     parser.addoption("--operators", default="", help="keep OpInfo's operators that match")
 
 

@@ -18,3 +18,4 @@ def minilm():
 if __name__ == "__main__":
     distilgpt2()
     minilm()
+    load(transformers.AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct")

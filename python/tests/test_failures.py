@@ -40,7 +40,7 @@ def test_synchronize_raises_until_a_lost_device_is_opened_anew(plugins):
 
         anew = opdock.torch.device("first")
         with pytest.raises(opdock.DeviceError, match="^second:0 is lost"):
-            torch.accelerator.synchronize()
+            opdock.synchronize()
         opdock.torch.device("second")
         opdock.synchronize()
         assert (anew.index, (torch.ones(2).to(anew) * 2).tolist()) == (2, [2, 2])

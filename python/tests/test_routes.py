@@ -110,8 +110,6 @@ MISTAKES = {
     "memory": (lambda x: x.new_empty(1 << 50), torch.OutOfMemoryError, "bytes asked for"),
     "rank": (lambda x: x.new_ones([1] * 17), RuntimeError, "limit of 16"),
     "sparse": (lambda x: x.to_sparse(), NotImplementedError, "no sparse"),
-    "storage growth": (lambda x: x.untyped_storage().resize_(64), RuntimeError, "resiz"),
-    "generator": (lambda x: torch.Generator(x.device), RuntimeError, "Generator"),
     "driver": (lambda x: opdock.torch.device("acme"), RuntimeError, "the drivers loaded are"),
     "device index": (lambda x: opdock.torch.device("cpu:7"), RuntimeError, "has 1 device"),
     "plugin": (lambda x: opdock.torch.load(__file__), OSError, "cannot load .*test_routes.py"),

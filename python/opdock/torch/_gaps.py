@@ -23,7 +23,7 @@ def _time_by_events(original: Function, profile: Any, /, *args: Any, **kwargs: A
     """Newer releases ask a device for its events only if Kineto is off."""
     original(profile, *args, **kwargs)
     if getattr(profile, "use_device", None) == "opdock" and profile.use_cpu:
-        profile.profiler_kind = torch.autograd.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+        profile.profiler_kind = torch._C._profiler.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
 
 
 def _compile(original: Function, backend: Any, graph: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,8 @@ def _is_in_bad_fork() -> bool:
 
 
 def is_available() -> bool:
-    return True
+    """Whether a device is open. Until then, libraries that look for an accelerator find none."""
+    return bool(_native.device_names())
 
 
 def is_initialized() -> bool:

@@ -57,6 +57,12 @@ def _fill_storage(tensor: Tensor) -> None:
         fill_new(tensor.as_strided([length], [1]))
 
 
+def _open_for_loading(storage: torch.UntypedStorage, location: str) -> None:
+    """Loading is a use, which opens the first device. PyTorch's own loader then goes on."""
+    if location.partition(":")[0] == "opdock":
+        torch.empty(0, device="opdock:0")
+
+
 def install(module: ModuleType) -> None:
     taken = torch._C._get_privateuse1_backend_name()
     if taken != "privateuseone":
@@ -71,5 +77,6 @@ def install(module: ModuleType) -> None:
     register(torch.ops.opdock._raise.default, _native.take_refusal, REFUSED)
     torch.library.define("opdock::_fill_new", "(Tensor(a!) self) -> ()")
     register(torch.ops.opdock._fill_new.default, _fill_storage, REFUSED)
+    torch.serialization.register_package(1, lambda storage: None, _open_for_loading)
     # A later `torch.manual_seed` reaches the module. This is an earlier one's, or the process's own.
     module.manual_seed(torch.initial_seed())
