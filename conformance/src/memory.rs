@@ -22,6 +22,8 @@ pub(crate) enum Check {
     Long,
     /// `steps` small buffers are alive at once.
     Many,
+    /// `steps` large buffers, of `size` bytes in all, are alive at once.
+    Crowd,
     /// Ranges on both sides of byte `size` of one buffer.
     Far,
     /// Buffers of `size` bytes in all are allocated and freed, one at a time.
@@ -82,7 +84,7 @@ pub(crate) fn scenarios(
             ];
             let many = (Check::Many, 300, 70_000 / every);
             let sized = sequences(Check::Sequence, 16).chain(threads).chain(far(Check::Far));
-            let sized = sized.chain(long).chain([many]);
+            let sized = sized.chain(long).chain([many, (Check::Crowd, (5 << 29) / every, 80)]);
             let leak = (Check::Leak, if thorough { 1 << 37 } else { 1 << 31 }, 0);
             (sized.collect(), vec![leak, (Check::Impossible, 1 << 60, 0), (Check::Options, 0, 0)])
         }
@@ -141,6 +143,7 @@ impl Scenario {
             Check::PinnedLimits => pinned::limits(self, device)?,
             Check::Long => self.long(device)?,
             Check::Many => self.many(device)?,
+            Check::Crowd => self.crowd(device)?,
             Check::Far => self.far(device)?,
             Check::Leak => self.leak(device)?,
             // The host never asks for more than the largest buffer that a driver declares.
@@ -229,6 +232,20 @@ impl Scenario {
         }
         let all = live.iter().try_for_each(|buffer| buffer.verify(0..buffer.model.len()));
         all.with_context(|| format!("with {} buffers alive", self.steps))
+    }
+
+    /// An address that wraps lands in the first buffers, so those are checked whole, and of the
+    /// others only the ends.
+    fn crowd(self, device: &Device) -> Result<()> {
+        let (random, each) =
+            (&mut Rng::with_seed(self.seed), (self.size / self.steps.max(1)).max(1));
+        let new = |index| {
+            let checked = if index < 2 { each } else { each.min(4096) };
+            Mirrored::new(device, each - checked, checked, random)
+        };
+        let live = (0..self.steps).map(new).collect::<Result<Vec<_>>>()?;
+        let all = live.iter().try_for_each(|buffer| buffer.verify(0..buffer.model.len()));
+        all.with_context(|| format!("with {} buffers of {each} bytes alive", self.steps))
     }
 
     fn far(self, device: &Device) -> Result<()> {

@@ -12,6 +12,7 @@
 #include <ATen/ops/view_native.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
+#include <c10/util/ApproximateClock.h>
 #include <torch/csrc/autograd/forward_grad.h>
 #include <torch/csrc/profiler/stubs/base.h>
 #include <torch/library.h>

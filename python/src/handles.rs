@@ -19,7 +19,13 @@ const TAG: usize = 1 << 62;
 const SLOTS: usize = TAG >> OFFSET_BITS;
 pub(crate) const MAX_BYTES: usize = 1 << OFFSET_BITS;
 
-static STORAGES: Mutex<Slab<Tensor>> = Mutex::new(Slab::new());
+struct Slot {
+    tensor: Tensor,
+    /// It is a call's main result, and nothing has used it.
+    is_unread: bool,
+}
+
+static STORAGES: Mutex<Slab<Slot>> = Mutex::new(Slab::new());
 
 fn slot(handle: usize) -> usize {
     (handle ^ TAG) >> OFFSET_BITS
@@ -27,13 +33,13 @@ fn slot(handle: usize) -> usize {
 
 /// The handle of a tensor's first element.
 #[inline]
-pub(crate) fn hold(tensor: &Tensor) -> PyResult<usize> {
+pub(crate) fn hold(tensor: &Tensor, is_main_result: bool) -> PyResult<usize> {
     let mut storages = STORAGES.lock();
     if storages.len() == SLOTS {
         return Err(OutOfMemoryError::new_err(format!("opdock holds at most {SLOTS} storages")));
     }
     let offset = tensor.offset() as usize * tensor.dtype().size();
-    let slot = storages.insert(tensor.clone());
+    let slot = storages.insert(Slot { tensor: tensor.clone(), is_unread: is_main_result });
     Ok(TAG | slot << OFFSET_BITS | offset)
 }
 
@@ -41,9 +47,12 @@ pub(crate) extern "C" fn release(handle: usize) {
     if runtime::is_forked() {
         return;
     }
-    let tensor = STORAGES.lock().try_remove(slot(handle));
     // Giving a buffer back may wait for a driver, which must not hold up other look-ups.
-    drop(tensor);
+    let released = STORAGES.lock().try_remove(slot(handle));
+    // A call whose result is thrown away is being timed. The host would leave it out.
+    if let Some(Slot { tensor, is_unread: true }) = released {
+        framework::launch_pending(tensor.device());
+    }
 }
 
 /// The host's view of a device tensor.
@@ -55,10 +64,12 @@ pub(crate) fn view(
     dtype: DType,
 ) -> PyResult<Tensor> {
     let offset = handle % MAX_BYTES;
-    let storages = STORAGES.lock();
-    let base = storages.get(slot(handle)).filter(|_| offset.is_multiple_of(dtype.size()));
+    let mut storages = STORAGES.lock();
+    let base = storages.get_mut(slot(handle)).filter(|_| offset.is_multiple_of(dtype.size()));
     let base = base.ok_or_else(|| PyRuntimeError::new_err("a tensor has no storage in opdock"))?;
-    framework::view(base, shape, strides, (offset / dtype.size()) as i64, dtype).map_err(raise)
+    base.is_unread = false;
+    framework::view(&base.tensor, shape, strides, (offset / dtype.size()) as i64, dtype)
+        .map_err(raise)
 }
 
 /// That many bytes from a device tensor's first element on.

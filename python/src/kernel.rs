@@ -91,15 +91,16 @@ pub(crate) unsafe extern "C" fn call(binding: &Binding, call: &Call) -> Status {
         let results = binding.run(&reader, values, call)?;
         // SAFETY: the caller promises that `give` takes `results`.
         let give = |item: &Item| unsafe { (call.give)(call.results, item) };
-        for (argument, result) in binding.returns.iter().zip(&results) {
+        for (n, (argument, result)) in binding.returns.iter().zip(&results).enumerate() {
             match (argument, result) {
                 (&Some(position), _) => give(&Item::new(Tag::Argument, position as u64)),
                 (_, Value::List(_)) => {
-                    let all = result.tensors().map(handed_over).collect::<PyResult<Vec<_>>>()?;
+                    let all = result.tensors().map(|tensor| handed_over(tensor, false));
+                    let all = all.collect::<PyResult<Vec<_>>>()?;
                     let (length, items) = (all.len() as u64, all.as_ptr().cast());
                     give(&Item { length, items, ..Item::new(Tag::List, 0) });
                 }
-                (_, Value::Tensor(tensor)) => give(&handed_over(tensor)?),
+                (_, Value::Tensor(tensor)) => give(&handed_over(tensor, n == 0)?),
                 (_, &Value::Number(Scalar::Bool(flag))) => give(&Item::new(Tag::Bool, flag.into())),
                 (_, &Value::Number(Scalar::Int(whole))) => give(&Item::new(Tag::Int, whole as u64)),
                 (_, Value::Number(real)) => give(&Item::new(Tag::Real, real.to_f64().to_bits())),
@@ -112,13 +113,13 @@ pub(crate) unsafe extern "C" fn call(binding: &Binding, call: &Call) -> Status {
 
 /// A new tensor, with the handle that PyTorch will release.
 #[inline]
-fn handed_over(tensor: &Tensor) -> PyResult<Item> {
+fn handed_over(tensor: &Tensor, is_main_result: bool) -> PyResult<Item> {
     let device = runtime::index_of(tensor.device())?;
     Ok(Item {
         tag: Tag::Tensor,
         device,
         dtype: code_of(tensor.dtype()),
-        word: if device == META { 0 } else { handles::hold(tensor)? as u64 },
+        word: if device == META { 0 } else { handles::hold(tensor, is_main_result)? as u64 },
         length: tensor.shape().len() as u64,
         items: tensor.shape().as_ptr().cast(),
         strides: tensor.strides().as_ptr(),

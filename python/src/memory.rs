@@ -18,7 +18,7 @@ pub(crate) extern "C" fn allocate(index: i32, bytes: usize, handle: Out<'_, usiz
             return Err(OutOfMemoryError::new_err(reason).into());
         }
         let storage = Tensor::empty(runtime::device(index)?, &[bytes as i64], DType::U8);
-        handle.write(handles::hold(&storage.map_err(raise)?)?);
+        handle.write(handles::hold(&storage.map_err(raise)?, false)?);
         Ok(())
     })
 }

@@ -124,11 +124,11 @@ def moves(down, up):
 
 def test_what_is_only_written_is_not_downloaded(device):
     tensor, out = torch.rand(2, 100, device=device) + 1
-    expected = tensor.cpu().digamma()
+    expected = tensor.cpu().nextafter(tensor.cpu())
     with moves(400, 400):
-        torch.digamma(tensor, out=out)
+        torch.nextafter(tensor, tensor, out=out)
     with moves(400, 400):
-        torch.digamma(tensor, out=tensor)
+        torch.nextafter(tensor, tensor, out=tensor)
     assert_close((tensor, out), (expected, expected))
     with moves(0, 400):
         out.normal_(generator=torch.Generator().manual_seed(1))

@@ -82,6 +82,13 @@ def test_lightning_resumes_its_dropout_in_mixed_precision(precision, dtype, seco
     assert not resumed["net.0.bias"].equal(halfway["net.0.bias"])
 
 
+def test_a_loaded_model_trains_where_kernels_is_installed(device, tmp_path):
+    sizes = {"vocab_size": 16, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    transformers.GPT2Model(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    model = transformers.AutoModel.from_pretrained(tmp_path, device_map=device).train()
+    assert model(torch.ones(1, 2, dtype=torch.int64, device=device))[0].device == device
+
+
 def test_the_import_alone_moves_no_librarys_work():
     printed = run_apart("""
         import opdock.torch

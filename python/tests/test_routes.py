@@ -31,21 +31,21 @@ def test_every_operator_is_registered_with_atens_arguments():
 def test_stats_give_each_route(device):
     matrix, far = torch.ones(2, 2, device=device), torch.ones(2).to(open_device("minimal"))
     opdock.reset_stats()
-    matrix.exp(), matrix.exp(), far.exp(), matrix.trace(), matrix.nanmedian()
+    matrix.exp(), matrix.exp(), far.exp(), matrix.trace(), matrix.mode()
     stats = opdock.stats()
     assert stats["exp"] == {"program": 2, "host": 1}
-    assert (stats["trace"], stats["nanmedian"]) == ({"composite": 1}, {"host": 1})
+    assert (stats["trace"], stats["mode"]) == ({"composite": 1}, {"host": 1})
 
 
 def test_strict_mode_refuses_both_hosts(device):
     tensor, far = torch.ones(2, device=device), torch.ones(2).to(open_device("minimal"))
     with opdock.strict():
-        with pytest.raises(opdock.StrictError, match="digamma.* would leave cpu:0"):
-            tensor.digamma_()
+        with pytest.raises(opdock.StrictError, match="nextafter.* would leave cpu:0"):
+            tensor.nextafter_(-tensor)
         with pytest.raises(opdock.StrictError, match="add_.Tensor would leave minimal:0"):
             far.add_(1)
     assert tensor.tolist() == far.tolist() == [1, 1]
-    assert_close(tensor.digamma_(), torch.ones(2).digamma())
+    assert_close(tensor.nextafter_(-tensor), torch.tensor([1 - 2**-24] * 2), 0)
 
 
 @pytest.mark.parametrize("other_leaves_first", [False, True])
@@ -59,7 +59,7 @@ def test_strict_mode_lasts_until_its_last_thread_leaves(other_leaves_first, devi
 
     def is_strict():
         try:
-            torch.ones(1, device=device).digamma()
+            torch.ones(1, device=device).mode()
         except opdock.StrictError:
             return True
         return False
@@ -84,14 +84,24 @@ def test_the_cpu_writes_back_only_its_view(device):
     expected = torch.rand(6, 4) + 1
     actual = expected.to(device)
     for tensor in (actual, expected):
-        tensor[1::2, 1:3].digamma_()
-    assert_close(actual, expected)
-    assert host_calls() == {"digamma.out": 1}
+        tensor[1::2, 1:3].nextafter_(tensor.new_zeros(3, 2))
+    assert_close(actual, expected, 0)
+    assert host_calls() == {"nextafter.out": 1}
 
 
 def test_complex_numbers_go_by_the_cpu(device):
     signal = torch.randn(8)
     assert_close(torch.fft.rfft(signal.to(device)).conj() * 2j, torch.fft.rfft(signal).conj() * 2j)
+
+
+def test_over_16_dimensions_go_by_the_cpu(device):
+    assert_close(torch.ones([1] * 16 + [2], device=device) * 3, torch.full([1] * 16 + [2], 3.0))
+    assert host_calls()
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
 
 
 MISTAKES = {
@@ -108,7 +118,7 @@ MISTAKES = {
     "unopened device": (lambda x: x.to("opdock:99"), RuntimeError, "no opdock:99"),
     "negative size": (lambda x: x.new_empty(-1), RuntimeError, "negative"),
     "memory": (lambda x: x.new_empty(1 << 50), torch.OutOfMemoryError, "bytes asked for"),
-    "rank": (lambda x: x.new_ones([1] * 17), RuntimeError, "limit of 16"),
+    "freed storage": (lambda x: freed(x.clone()) + 1, RuntimeError, "reaches past its storage"),
     "sparse": (lambda x: x.to_sparse(), NotImplementedError, "no sparse"),
     "driver": (lambda x: opdock.torch.device("acme"), RuntimeError, "the drivers loaded are"),
     "device index": (lambda x: opdock.torch.device("cpu:7"), RuntimeError, "has 1 device"),

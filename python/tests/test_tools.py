@@ -30,16 +30,16 @@ def test_a_profile_has_a_table_and_a_trace(device, tmp_path):
     matrix = torch.ones(4, 4, device=device)
     with opdock.profile() as profile:
         matrix @ matrix @ matrix
-        matrix.nanmedian()
+        matrix.mode()
         with pytest.raises(RuntimeError, match="after its `with` block"):
             str(profile)
     rows = {row["operator"]: row for row in profile.rows() if not row["called_for"]}
-    assert (rows["mm"]["calls"], rows["mm"]["host_trips"], rows["nanmedian"]["host_trips"]) == (
+    assert (rows["mm"]["calls"], rows["mm"]["host_trips"], rows["mode"]["host_trips"]) == (
         2,
         0,
         1,
     )
-    assert "nanmedian" in str(profile)
+    assert "mode" in str(profile)
     profile.save(tmp_path / "trace.json")
     assert "mm" in traced_names(tmp_path / "trace.json")
     with pytest.raises(OSError, match="cannot write"):
@@ -69,6 +69,14 @@ def test_a_temporary_that_pytorch_drops_is_never_written(fused, launches, device
     assert after["launches"] - before["launches"] == launches
     assert (after["peak_bytes_in_use"] - before["bytes_in_use"] == large.nbytes) == fused
     assert result.eq(-3).all()
+
+
+def test_a_result_that_is_thrown_away_is_still_computed(device):
+    large = torch.ones(1 << 16, device=device)
+    before = torch.opdock.memory_stats()["launches"]
+    for _ in range(5):
+        (large.sin() + 1).cos()
+    assert torch.opdock.memory_stats()["launches"] - before == 5
 
 
 @pytest.fixture

@@ -3,11 +3,28 @@
 use opdock::{DType, Value};
 use opdock_plugin::Reduction;
 
-use super::Draw;
 use super::data::Palette;
 use super::operator::upload;
-use super::shape::Scale;
+use super::shape::{Scale, VERY_LONG};
+use super::{Draw, Style};
 use crate::case::Storage;
+use crate::description::Declared;
+
+/// Adds the series in which each extent of a product is very long, and each reduction meets NaN.
+pub(super) fn add_styles(declared: &Declared, styles: &mut Vec<Style>) {
+    let series: &[_] = match declared.name.as_str() {
+        "core::matmul" | "core::matmul_add" => &[(Scale::Exactly(VERY_LONG), Palette::Small)],
+        "core::scatter" | "core::scan" => {
+            &[(Scale::Tiled, Palette::Special), (Scale::Solid, Palette::Special)]
+        }
+        _ => &[],
+    };
+    for (&(scale, palette), focus) in
+        series.iter().flat_map(|it| (0..4).map(move |focus| (it, focus)))
+    {
+        styles.push(Style { scale, palette, focus: Some(focus), turn: styles.len(), ..styles[0] });
+    }
+}
 
 impl Draw<'_> {
     pub(super) fn core_arguments(&mut self, kernel: &str, dtype: DType) -> Option<Vec<Value>> {
@@ -21,7 +38,8 @@ impl Draw<'_> {
             }
             "scatter" => {
                 let wide = !dtype.is_narrow() && dtype != DType::Bool;
-                let reduction = (wide && !turn.is_multiple_of(5)).then(|| self.reduction());
+                let reduction = (wide && (self.style.focus.is_some() || !turn.is_multiple_of(5)))
+                    .then(|| self.reduction());
                 let (indexed, index, shape) = self.indexing();
                 let (target, source) = (self.tensor(dtype, &indexed)?, self.tensor(dtype, &shape)?);
                 Some(vec![
@@ -64,6 +82,7 @@ impl Draw<'_> {
     fn reduction(&mut self) -> Reduction {
         use Reduction::*;
         match self.style.palette {
+            _ if let Some(focus) = self.style.focus => [Sum, Product, Min, Max][focus],
             Palette::Counts => Sum,
             Palette::NearOne => Product,
             Palette::Negative => Max,
@@ -86,7 +105,7 @@ impl Draw<'_> {
             // Any of the four extents may be the one that a launch cannot hold.
             Scale::Exactly(length) if self.style.palette == Palette::Small => {
                 let mut extents = [1, 2, 2, 1];
-                extents[self.pick(&[0, 3])] = length;
+                extents[self.style.focus.unwrap_or_else(|| self.pick(&[0, 3]))] = length;
                 (batch, shape) = (extents[0], extents[1..].to_vec());
             }
             Scale::Exactly(_) => batch = 1,

@@ -87,6 +87,8 @@ struct Style {
     sequence: Sequence,
     /// It keeps to the kernel's constraints, as a host does that knows them.
     constrained: bool,
+    /// Its place in a series that leaves a choice to no seed, such as a core kernel's reduction.
+    focus: Option<usize>,
     /// Counts the cases of the batch, for whatever else a kernel has to sweep.
     turn: usize,
 }
@@ -145,6 +147,7 @@ pub(crate) fn batches<'d>(driver: &'d Description, seed: u64, depth: Depth) -> V
     let (mut batches, mut large, thorough) = (Vec::new(), Vec::new(), depth.thorough);
     let mut add = |declared, callee: Callee<'d>, dtypes: Vec<DType>, effort: Effort, seed| {
         let mut styles = styles(driver, effort, &dtypes, thorough, seed);
+        core::add_styles(declared, &mut styles);
         constrained::add_styles(declared, &mut styles);
         let plans = match &callee {
             Callee::Defined(..) => Vec::new(),
@@ -214,6 +217,7 @@ fn styles(
         entries: 1,
         sequence: Sequence::Single,
         constrained: true,
+        focus: None,
         turn: 0,
     };
     // The first case is all about values, and the others start their cycles wherever the seed says.

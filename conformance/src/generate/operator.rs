@@ -8,7 +8,7 @@ use opdock::{DType, Operator, Scalar, Tensor, Value};
 
 use super::data::{self, Palette};
 use super::layout::{Arrangement, Slot};
-use super::shape::Scale;
+use super::shape::{Scale, VERY_LONG};
 use super::{Draw, Sequence};
 use crate::case::{Argument, Block, Call, Storage, number};
 use crate::oracle;
@@ -217,7 +217,14 @@ impl Draw<'_> {
             if joined.is_empty() {
                 joined = values;
             }
-            if joined.iter().any(|value| length(value) >= self.style.entries) {
+            // A kernel may treat the first entry apart, so a very long one must come after it.
+            let is_long = |value: &Value| match self.style.scale {
+                Scale::Exactly(VERY_LONG) if self.style.palette == Palette::Small => {
+                    value.tensors().skip(1).any(|tensor| tensor.numel() >= VERY_LONG)
+                }
+                _ => true,
+            };
+            if joined.iter().any(|value| length(value) >= self.style.entries && is_long(value)) {
                 return Some(joined);
             }
         }

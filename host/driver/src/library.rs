@@ -1,9 +1,11 @@
 //! Opens a shared library, and checks the table that it exports.
 
+use std::collections::BTreeMap;
 use std::error::Error as _;
 use std::ffi::{CStr, c_char};
 use std::fs::File;
 use std::mem::offset_of;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -11,6 +13,7 @@ use object::read::elf::{FileHeader, ProgramHeader};
 use opdock_plugin::Table;
 use opdock_plugin::abi::layout::{RUST_LAYOUT, RustLayout};
 use opdock_plugin::abi::{ABI_VERSION, ENTRY_SYMBOL, OpdockEntry, OpdockPlugin};
+use parking_lot::Mutex;
 use semver::Version;
 
 use crate::services::SERVICES;
@@ -25,15 +28,35 @@ pub(crate) struct Loaded {
     pub(crate) table: OpdockPlugin,
 }
 
+/// The identity of the file that each path had when it was loaded.
+static LOADED: Mutex<BTreeMap<PathBuf, Identity>> = Mutex::new(BTreeMap::new());
+
+/// A file's device, inode and size, and when it was last written.
+type Identity = ([u64; 3], [i64; 2]);
+
+fn identity(path: &Path) -> Result<Identity, String> {
+    let file = path.metadata().map_err(|error| error.to_string())?;
+    Ok(([file.dev(), file.ino(), file.size()], [file.mtime(), file.mtime_nsec()]))
+}
+
 pub(crate) fn open(path: &Path) -> Result<Loaded, String> {
     // Given a bare file name, the system would search its own folders.
     let path = path.canonicalize().map_err(|error| error.to_string())?;
     check_whole(&path)?;
+    let identity = identity(&path)?;
+    if LOADED.lock().get(&path).is_some_and(|loaded| *loaded != identity) {
+        return Err(
+            "it has changed since this process loaded it, and the system would keep the old \
+                    code: restart, or load it under another name"
+                .into(),
+        );
+    }
     // SAFETY: the application trusts the plugins that it names, initializers included.
     let library = unsafe { Library::open(Some(&path), RTLD_NOW | RTLD_LOCAL) }
         .map_err(|error| error.source().map_or_else(|| error.to_string(), ToString::to_string))?;
     // Threads and handles may outlive any point at which unloading would seem safe.
     let library = std::mem::ManuallyDrop::new(library);
+    LOADED.lock().insert(path.clone(), identity);
     // SAFETY: the ABI gives this symbol this type.
     let entry = unsafe { library.get::<OpdockEntry>(ENTRY_SYMBOL) }
         .map_err(|_| format!("it is not an opdock plugin: it does not export {ENTRY_SYMBOL:?}"))?;

@@ -79,6 +79,11 @@ pub fn download(source: &Tensor, bytes: &mut [u8]) -> Result<()> {
     source.device().flush().download(&router::caller(), source.as_view(), bytes)
 }
 
+/// Launches the deferred work, and does not wait for it.
+pub fn launch_pending(device: &Device) {
+    device.flush();
+}
+
 /// Counts a round trip that the framework is about to make, unless strict mode refuses it.
 pub fn leave(device: &Device, operator: &'static str, reason: &str) -> Result<()> {
     let kernel = Operator::named(operator).ok().and_then(Operator::kernel_name);

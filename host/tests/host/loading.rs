@@ -52,6 +52,19 @@ fn a_file_that_is_no_plugin_is_refused_with_the_cause() {
 }
 
 #[test]
+fn a_plugin_that_was_rebuilt_is_not_taken_for_its_old_code() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("libdriver.so");
+    fs::copy(example("minimal"), &path).unwrap();
+    for _ in 0..2 {
+        assert_eq!(Runtime::new().load(&path).unwrap().name(), "minimal");
+    }
+    fs::remove_file(&path).unwrap();
+    fs::copy(example("core"), &path).unwrap();
+    assert!(reason(&path).contains("has changed since this process loaded it"));
+}
+
+#[test]
 fn a_wrong_table_is_refused_with_the_cause() {
     let folder = tempdir().unwrap();
     let faults = [

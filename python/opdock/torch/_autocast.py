@@ -26,7 +26,8 @@ _POLICIES = {
         binary_cross_entropy_with_logits cdist cosh cosine_embedding_loss cosine_similarity
         cross_entropy_loss cumprod cumsum dist erfinv exp expm1 frobenius_norm.dim group_norm
         hinge_embedding_loss huber_loss kl_div l1_loss layer_norm linalg_matrix_norm
-        linalg_matrix_norm.str_ord linalg_vector_norm log log10 log1p log2 log_softmax.int logsumexp
+        linalg_matrix_norm.str_ord linalg_matrix_sqrth
+        linalg_vector_norm log log10 log1p log2 log_softmax.int logsumexp
         margin_ranking_loss mse_loss multi_margin_loss multilabel_margin_loss native_layer_norm
         nll_loss nll_loss2d norm.Scalar norm.ScalarOpt_dim nuclear_norm nuclear_norm.dim pdist
         poisson_nll_loss pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor prod prod.dim_int reciprocal

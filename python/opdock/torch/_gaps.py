@@ -1,4 +1,4 @@
-"""Wraps the three functions of PyTorch that a third-party device has no interface to.
+"""Wraps the functions of PyTorch that a third-party device has no interface to.
 
 Each behaves as before unless it is given this device. They were tried on PyTorch 2.10 and 2.16.
 """
@@ -34,7 +34,16 @@ def _compile(original: Function, backend: Any, graph: Any, /, *args: Any, **kwar
     return original(backend, graph, *args, **kwargs)
 
 
+def _byteswap(original: Function, storage: Any, dtype: torch.dtype) -> None:
+    """PyTorch would swap the bytes at the storage's handle, as if that were an address."""
+    reachable = storage.cpu() if storage.device.type == "opdock" else storage
+    original(reachable, dtype)
+    if reachable is not storage:
+        storage.copy_(reachable)
+
+
 def install() -> None:
     wrap(Tensor, "__dlpack_device__", _dlpack_device)
+    wrap(torch.UntypedStorage, "byteswap", _byteswap)
     wrap(profiler.profile, "__init__", _time_by_events)
     wrap(torch._TorchCompileInductorWrapper, "__call__", _compile)

@@ -1,6 +1,6 @@
 """Adds the device to the libraries that keep a closed list of device types.
 
-It was tried on safetensors 0.8 and transformers 5.27. accelerate 1.16, peft 0.22 and kernels 0.19
+It was tried on safetensors 0.8, transformers 5.27 and kernels 0.19. accelerate 1.16 and peft 0.22
 need nothing more, and Lightning has an extension point, which `lightning.py` uses.
 """
 
@@ -95,9 +95,19 @@ def _adapt_transformers() -> None:
     wrap(Trainer, "_load_rng_state", _load_random_state)
 
 
+def _adapt_kernels() -> None:
+    """It has no kernel for the device, so a layer keeps its own `forward`."""
+    from kernels import kernelize
+
+    module = sys.modules[kernelize.__module__]
+    wrap(module, "_validate_device_type", lambda own, name: None if name == "opdock" else own(name))
+
+
 @cache
 def adapt() -> None:
     if find_spec("safetensors"):
         _adapt_safetensors()
+    if find_spec("kernels"):
+        _adapt_kernels()
     if find_spec("transformers") and find_spec("accelerate"):
         _adapt_transformers()

@@ -18,9 +18,10 @@ def mirror(read: Iterable[Tensor], overwritten: Iterable[Tensor]) -> dict[int, T
     copies: dict[int, Tensor] = {}
     by_storage = defaultdict(list)
     for key, tensor in (needed | {id(tensor): tensor for tensor in overwritten}).items():
-        if tensor.numel() == 0:
+        if tensor.numel() == 0 or tensor._is_zerotensor():
             layout = tensor.shape, tensor.stride()
             copies[key] = torch.empty_strided(*layout, dtype=tensor.dtype, device="cpu")
+            copies[key].untyped_storage().fill_(0)
         else:
             by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
     for views in by_storage.values():
@@ -34,7 +35,9 @@ class _Image:
     """The part of one storage that some views span. Its pages cost nothing until they are filled."""
 
     def __init__(self, views: list[Tensor]) -> None:
-        ranges = [byte_range(view) for view in views]
+        ranges, stored = [byte_range(view) for view in views], views[0].untyped_storage().nbytes()
+        if max(own.stop for own in ranges) > stored:
+            raise RuntimeError(f"a tensor reaches past its storage, which has {stored} bytes")
         self._start = min(own.start for own in ranges) // _ALIGNMENT * _ALIGNMENT
         length = max(own.stop for own in ranges) - self._start
         self._bytes = torch.empty(length, dtype=torch.uint8, device="cpu")

@@ -29,6 +29,14 @@ pub(super) const DEFECTS: &[Defect] = &[
         Before(|c| if c[0].shape[1] == 1 && c[1].numel() > 1 << 24 { let most = (1 << 24) / c[0].row(); c[1].limit(2, most); c.outputs[0].limit(2, most) })),
     defect(StaleCache, "core::matmul/f32", "a large weight is packed once, and found again by its address",
         Before(|c| if c[1].numel() >= 1 << 19 { c[1] = packed(&c[1]) })),
+    defect(StridedInputReadAsDense, "core::matmul", "with one weight for a large batch, the batch is taken for more rows",
+        Before(|c| if c[1].strides[0] == 0 && c[1].numel() >= 1 << 14 && c[0].shape[1] >= 64 && c[0].strides[2] == 1 { c[0].strides[0] = c[0].shape[1] * c[0].strides[1] })),
+    defect(Index32Bit, "core::matmul", "in decoding, a column's index has 16 bits",
+        Before(|c| if c[0].shape[1] <= 4 && c[0].row() >= 64 { c[1].limit(2, 1 << 16); c.outputs[0].limit(2, 1 << 16) })),
+    defect(OffsetIgnored, "core::matmul", "whole tiles are loaded in vectors, which drop the low bits of the offset",
+        Before(|c| if is_large(&c) && c[0].row() % 32 == 0 && c[1].row() % 32 == 0 { c[1].offset &= !3 })),
+    defect(Numerics, "core::matmul/bf16", "a large product's tiles go through f16, which has less range",
+        Before(|c| if is_large(&c) { c[0] = c[0].cast(DType::F16).cast(DType::BF16) })),
     defect(TailOrVectorBody, "addmm/bf16", "in a large product, the last ragged tile of columns gets no bias",
         Instead(bias_of_whole_tiles)),
 
@@ -50,6 +58,8 @@ pub(super) const DEFECTS: &[Defect] = &[
 
     defect(TailOrVectorBody, "_softmax", "many rows of a vocabulary's length lose their last partial tile",
         Before(|c| if c[0].row() > 32_768 && c[0].numel() > 1 << 20 { let (last, whole) = (c[0].shape.len() - 1, c[0].row() & !255); c[0].limit(last, whole); c.outputs[0].limit(last, whole) })),
+    defect(Numerics, "_softmax", "a long row is shifted in chunks, and one that is all -infinity gives NaN",
+        Before(spoil_hidden_chunks)),
     defect(NarrowAccumulator, "_fused_rms_norm/f32", "many wide rows are staged in bf16",
         Before(|c| if c[0].row() >= 2048 && c[0].numel() >= 1 << 20 { c[0] = c[0].cast(DType::BF16) })),
     defect(LaunchLimit, "core::scan/f32", "of many long lines, only the first 1,024 are scanned",
@@ -62,6 +72,7 @@ pub(super) const DEFECTS: &[Defect] = &[
     defect(Memory, "memory", "a copy of over 16 MiB rounds its source down to a page",
         Range(Transfer::Copy, |at, bytes| (if bytes > 1 << 24 { at & !4095 } else { at }, bytes))),
     defect(Memory, "memory", "a handle has 16 bits", Allocate(with_short_handles)),
+    defect(Memory, "memory", "the addresses of large buffers wrap at 1 GiB", Allocate(with_short_addresses)),
 ];
 
 /// The side of a tile.
@@ -144,6 +155,32 @@ fn lose_last_block(group: &mut Group) {
     if group.reduction() == Some(Reduction::Sum) && row > 512 && elements / row >= 64 {
         group.limit(group.shape().len() - 1, row & !63);
     }
+}
+
+fn spoil_hidden_chunks(call: &mut Call) {
+    let row = call[0].row() as usize;
+    if row > 8192 && call.dimension(1) + 1 == call[0].shape.len() {
+        let mut values = call[0].read::<f64>();
+        let chunks = values.chunks_mut(row).flat_map(|row| row.chunks_exact_mut(4096));
+        chunks
+            .filter(|it| it.iter().all(|&x| x == f64::NEG_INFINITY))
+            .for_each(|it| it.fill(f64::NAN));
+        call[0] = call[0].staged();
+        call[0].write(&values);
+    }
+}
+
+/// Once large buffers of 1 GiB in all are alive, the next is the first of its size again.
+fn with_short_addresses(cpu: &Arc<Cpu>, bytes: usize) -> Result<Arc<Block>> {
+    static LARGE: Mutex<Vec<Weak<Block>>> = Mutex::new(Vec::new());
+    let mut large = LARGE.lock();
+    large.retain(|block| block.strong_count() > 0);
+    let live = || large.iter().filter_map(Weak::upgrade);
+    let wraps = live().map(|block| block.bytes).sum::<usize>() >= 1 << 30;
+    let taken = live().find(|block| wraps && block.bytes == bytes);
+    let block = taken.map_or_else(|| cpu.allocate(bytes), Ok)?;
+    large.extend((bytes >= 1 << 21).then(|| Arc::downgrade(&block)));
+    Ok(block)
 }
 
 /// The 65,537th buffer is the first again, if that is alive and large enough.

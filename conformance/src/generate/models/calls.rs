@@ -111,6 +111,20 @@ fn ordered(meta: &Device, shape: &[i64], order: &[usize], dtype: DType) -> Optio
     Tensor::empty(meta, &stored, dtype).ok()?.permute(&places.collect::<Option<Vec<_>>>()?).ok()
 }
 
+/// The same tensor as a slice of one that is a little longer in that dimension.
+fn sliced(
+    meta: &Device,
+    shape: &[i64],
+    order: &[usize],
+    dim: usize,
+    dtype: DType,
+) -> Option<Tensor> {
+    let mut whole = shape.to_vec();
+    // Rows keep their alignment, as in a slice of a fused projection.
+    whole[dim] += if order.last() == Some(&dim) { 16 } else { 1 };
+    ordered(meta, &whole, order, dtype)?.narrow(dim as i64, 0, shape[dim]).ok()
+}
+
 /// An operand of elementwise work: mostly dense, and else transposed, or a bias of some kind.
 fn operand(meta: &Device, random: &mut Rng, shape: &[i64], dtype: DType) -> Option<Tensor> {
     let (mut order, mut own) = (Vec::from_iter(0..shape.len()), shape.to_vec());
@@ -164,12 +178,17 @@ impl Builder {
         if self.dtype.is_float() { self.dtype.loads_as().dtype() } else { self.dtype }
     }
 
-    /// As [`tensors`](Self::tensors), all in that order of dimensions half of the time.
+    /// As [`tensors`](Self::tensors), all in that order of dimensions half of the time. One in six
+    /// is a slice.
     fn often_permuted(&mut self, order: &[usize], all: &[(&str, &[i64])]) -> Option<()> {
         let order = if self.random.bool() { order.to_vec() } else { (0..order.len()).collect() };
-        all.iter().try_for_each(|(names, shape)| {
-            self.set(names, |it| ordered(&it.meta, shape, &order, it.dtype))
-        })
+        let tensor = |it: &mut Self, shape: &[i64]| match it.random.choice(&order[1..]) {
+            Some(&dim) if it.random.u8(..6) == 0 && shape[dim] >= 16 => {
+                sliced(&it.meta, shape, &order, dim, it.dtype)
+            }
+            _ => ordered(&it.meta, shape, &order, it.dtype),
+        };
+        all.iter().try_for_each(|(names, shape)| self.set(names, |it| tensor(it, shape)))
     }
 
     /// One of the gradients alone, which leaves more axes free, or all of them.
@@ -240,6 +259,15 @@ pub(super) fn product(b: &mut Builder, shape: &[i64]) -> Option<()> {
     }
     b.often_permuted(transposed, &[(left, &matrices(rows, depth))])?;
     b.often_permuted(transposed, &[(right, &matrices(depth, columns))])?;
+    // One weight for a batch of sequences, which a kernel takes for one tall matrix if it can.
+    if batch > 1 && b.random.u8(..3) == 0 {
+        let weight = b.dense(&[depth, columns], b.dtype)?.expand(&matrices(depth, columns)).ok()?;
+        let sequences = sliced(&b.meta, &matrices(rows, depth), &[0, 1, 2], 1, b.dtype);
+        b.set(right, |_| Some(weight.clone()))?;
+        if b.random.u8(..4) > 0 {
+            b.set(left, |_| sequences.clone())?;
+        }
+    }
     if b.random.u8(..4) > 0 {
         b.option("alpha beta", 1);
     }

@@ -9,6 +9,7 @@ use fastrand::Rng;
 use opdock::DType;
 use opdock::check::axes::{Axes, Selection};
 use opdock::check::work::{factors, oracle_seconds};
+use opdock_plugin::Reduction;
 
 use super::calls::Outline;
 use crate::case::{Argument, Call, Case, Large, Storage, View, row_major};
@@ -33,21 +34,44 @@ enum Kind {
     Between(f64, f64),
     /// Indices below this.
     Below(i64),
-    /// An attention mask, which shows each example one run of keys, and each of its queries a part of that.
+    /// An attention mask, which shows each example one run of keys, and each of its queries a part of
+    /// that. Logits after a filter are the same.
     Window,
 }
 
 use Kind::*;
+
+/// Of the two factors of a product or a convolution, the one that gets every kind of line.
+fn leader(call: &Call) -> Option<&'static str> {
+    match call.kernel() {
+        "convolution" => Some("weight"),
+        "convolution_backward" => Some("grad_output"),
+        op => factors(op).map(|[left, _]| left),
+    }
+}
+
+/// A power of two for all of a tensor. Now and then it takes a factor far outside the range of f16,
+/// as gradients and logits are, and that changes no digit of any sum.
+fn scale(call: &Call, name: &str, dtype: DType, seed: u64) -> f64 {
+    let has_range = dtype.is_float() && dtype != DType::F16 && leader(call) == Some(name);
+    match mix((seed, name)) % 8 {
+        0 if has_range => 2_f64.powi(-30),
+        1 if has_range => 2_f64.powi(20),
+        _ => 1.0,
+    }
+}
 
 /// The kinds that the lines of a tensor take turns at.
 fn kinds(call: &Call, name: &str) -> Vec<Kind> {
     let op = if let Call::Kernel { op, .. } = call { op.as_str() } else { "" };
     let extent = |name, dim: usize| call.tensor(name).map(|view| view.shape[dim]);
     let is_backward = call.tensor("grad_output").is_some();
-    let leader = match op {
-        "convolution" => Some("weight"),
-        "convolution_backward" => Some("grad_output"),
-        _ => factors(op).map(|[left, _]| left),
+    let leader = leader(call);
+    let finds_maximum = match call {
+        Call::Launch { program, .. } => {
+            program.instructions().iter().any(|it| it.reduction() == Some(Reduction::Max))
+        }
+        _ => op.ends_with("softmax"),
     };
     match name {
         "rstd" | "running_var" | "save_invstd" => vec![Between(0.5, 2.0)],
@@ -64,6 +88,7 @@ fn kinds(call: &Call, name: &str) -> Vec<Kind> {
         _ if leader.map_or(["weight", "bias"].contains(&name), |leader| leader != name) => {
             vec![Integers, Between(-2.0, 2.0)]
         }
+        _ if finds_maximum => vec![Integers, Peaks, Window, Sparse, Counts],
         _ => vec![Integers, Peaks, Sparse, Thin, Counts],
     }
 }
@@ -133,7 +158,7 @@ fn elements(
     view: &View,
     dtype: DType,
     is_free: impl Fn(usize) -> bool,
-    kinds: &[Kind],
+    (kinds, scale): (&[Kind], f64),
     seed: u64,
 ) -> Storage {
     let dims = view.nested();
@@ -156,8 +181,9 @@ fn elements(
         let value = kinds[place.line as usize % kinds.len()].value(&mut random, &lines, &place);
         match dtype {
             DType::Bool => (value != 0.0 && value.is_finite()).into(),
-            _ if dtype.is_float() => value.to_bits(),
-            _ => value as i64 as u64,
+            _ if dtype.is_float() => (value * scale).to_bits(),
+            _ if value.is_finite() => value as i64 as u64,
+            _ => 0,
         }
     });
     Storage::from_words(dtype, words)
@@ -204,7 +230,10 @@ pub(crate) fn drawn(Outline { call, dtypes }: Outline, seed: u64) -> Option<Case
         let seed = mix((seed, storage));
         Some(match read.get(index).map(|name| kinds(&small, name)) {
             Some(kinds) if kinds.is_empty() => return None,
-            Some(kinds) => elements(view, dtype, |dim| axes.is_free(index, dim), &kinds, seed),
+            Some(kinds) => {
+                let scale = scale(&small, read[index], dtype, seed);
+                elements(view, dtype, |dim| axes.is_free(index, dim), (&kinds, scale), seed)
+            }
             None => poison(&mut Rng::with_seed(seed), dtype, view.distinct(), true),
         })
     };

@@ -118,7 +118,8 @@ fn halved(extent: i64) -> i64 {
 
 impl Plan {
     fn outline(&self, callee: &Callee<'_>, declared: &Declared) -> Option<Outline> {
-        let placement = (declared, self.copy == 1 && self.seed.is_multiple_of(2));
+        // A path for whole tiles may count on alignment too, so it meets some shifted operands.
+        let placement = (declared, self.seed.is_multiple_of(if self.copy == 1 { 2 } else { 4 }));
         match callee {
             Callee::Program(program) => calls::launch(program, placement, self.seed, &self.extents),
             Callee::Defined(..) => None,
