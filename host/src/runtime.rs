@@ -305,7 +305,9 @@ impl Runtime {
         let Registry { plugins, devices, .. } = &mut *self.registry.lock();
         let known = plugins.iter_mut().find(|known| known.name() == plugin.name());
         let newer = |known: &&&mut Plugin| known.version().cmp_precedence(plugin.version()).is_gt();
-        if let Some(known) = known.as_ref().filter(newer) {
+        if known.as_ref().is_some_and(|it| it.path().is_some() && it.path() == plugin.path()) {
+            return Ok(plugin);
+        } else if let Some(known) = known.as_ref().filter(newer) {
             log::warn!("{plugin:?} is older than {known:?}, which stays in use");
             return Ok(plugin);
         }

@@ -33,7 +33,9 @@ def train(device, rank=0, ranks=1, share=nn.parallel.DistributedDataParallel):
         nn.functional.mse_loss(shared(inputs), targets).backward()
         optimizer.step()
     weights = model.state_dict().items()
-    return {name: (it.full_tensor() if isinstance(it, DTensor) else it).cpu() for name, it in weights}
+    return {
+        name: (it.full_tensor() if isinstance(it, DTensor) else it).cpu() for name, it in weights
+    }
 
 
 def collectives(device, rank):

@@ -103,3 +103,18 @@ def test_bad_options_are_refused(arguments, cause, monkeypatch, capsys):
     with pytest.raises(SystemExit) as ended:
         sys.exit(main())
     assert ended.value.code == 2 and cause in capsys.readouterr().err
+
+
+def test_one_command_certifies_compares_and_races(tmp_path):
+    report = tmp_path / "report.md"
+    command = [sys.executable, "-m", "opdock.qualify", f"--report={report}"]
+    options = ["--device=cpu", "--every=200", "--workloads=^topk"]
+    subprocess.run([*command, *options], cwd=tmp_path, check=False)
+    text = report.read_text()
+    assert "## Certification: passed" in text and "certifies nothing" in text
+    assert "## Gradients: passed" in text and "- ResNet-18 with SiLU: " in text
+    assert "## Speed: " in text and "\n| `topk/vocab` | " in text
+
+    ended = subprocess.run([*command, "--device=acme"], capture_output=True, text=True, check=False)
+    assert ended.returncode == 2 and "the drivers loaded are" in ended.stderr
+    assert report.read_text() == text

@@ -95,8 +95,12 @@ def test_complex_numbers_go_by_the_cpu(device):
 
 
 def test_over_16_dimensions_go_by_the_cpu(device):
-    assert_close(torch.ones([1] * 16 + [2], device=device) * 3, torch.full([1] * 16 + [2], 3.0))
+    assert_close(torch.ones([1] * 16 + [2]).to(device) * 3, torch.full([1] * 16 + [2], 3.0))
     assert host_calls()
+
+
+def test_a_plugin_that_is_loaded_again_is_the_same_device(second):
+    assert open_device("core") == second
 
 
 def freed(tensor):

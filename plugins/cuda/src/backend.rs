@@ -3,28 +3,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use opdock_gpu::{Argument, Backend, Capabilities, Matrices};
-use opdock_plugin::abi::OPDOCK_STATUS_FAILED;
-use opdock_plugin::{DeviceInfo, Error, Options, Result};
+use opdock_gpu::{Argument, Asynchronous, Backend, Capabilities, Matrices};
+use opdock_plugin::abi::OPDOCK_STATUS_DEVICE_LOST;
+use opdock_plugin::{DeviceInfo, Error, Options, PinnedBlock, PinnedRange, Result};
 use parking_lot::Mutex;
 
-use crate::blas::Blas;
+use crate::blas::LazyBlas;
 use crate::compiler::Compiler;
 use crate::devices::Device;
+use crate::event::{Event, Span};
 use crate::installation::Installation;
 use crate::kernel::Kernel;
-use crate::memory::Memory;
+use crate::libraries::Cublas;
+use crate::memory::{Locked, Memory};
 use crate::staging::Staging;
 use crate::status::cuda;
 use crate::stream::Stream;
-use crate::timing::Span;
+
+const MOST_PINNED_BYTES: usize = 1 << 46;
 
 pub(crate) struct Cuda {
     stream: Arc<Stream>,
     compiler: Compiler,
     staging: Mutex<Staging>,
-    /// Started by the first product, since that is slow and takes memory on the GPU.
-    blas: Mutex<Option<Result<Blas>>>,
+    cublas: Option<&'static Cublas>,
+    blas: Mutex<LazyBlas>,
     total_memory: usize,
     profiling: bool,
 }
@@ -36,17 +39,6 @@ impl Cuda {
         match self.profiling {
             true => Span::around(&self.stream, queue).map(Some),
             false => queue().map(|()| None),
-        }
-    }
-
-    /// The inner error is for good. The outer one, such as a lack of memory, is for this call.
-    fn start_blas(&self) -> Result<Result<Blas>> {
-        match Blas::new(&self.stream) {
-            Err(error) if error.status() == OPDOCK_STATUS_FAILED => {
-                log::warn!("matmul runs on the tiled kernel, because {error}");
-                Ok(Err(error))
-            }
-            started => started.map(Ok),
         }
     }
 }
@@ -64,10 +56,11 @@ impl Backend for Cuda {
         let device = Device::get(index)?;
         let compiler = device.compiler()?;
         let capabilities = device.capabilities(&compiler);
-        let stream = Arc::new(Stream::open(device.handle)?);
+        let stream = Arc::new(Stream::open(device.handle, device.has_pool)?);
         let backend = Self {
             compiler,
             staging: Mutex::new(Staging::new(&stream)?),
+            cublas: device.installation.cublas(),
             blas: Mutex::default(),
             total_memory: device.memory,
             profiling: options.profiling,
@@ -83,6 +76,12 @@ impl Backend for Cuda {
             return Err(Error::out_of_memory(cause));
         }
         Memory::new(&self.stream, bytes)
+    }
+
+    fn free_memory(&self) -> Result<usize> {
+        let (_entered, mut free, mut total) = (self.stream.enter()?, 0, 0);
+        // SAFETY: the context is current, and the pointers are to locals.
+        unsafe { cuda!(cuMemGetInfo_v2(&mut free, &mut total)) }.map(|()| free)
     }
 
     fn address(memory: &Memory) -> Option<u64> {
@@ -109,7 +108,7 @@ impl Backend for Cuda {
         bytes: usize,
     ) -> Result<Option<Span>> {
         let (to, from) = (target.at(to), source.at(from));
-        // SAFETY: the shared driver has checked both ranges, and memory waits before it is freed.
+        // SAFETY: the shared driver has checked both ranges, and memory is freed after its last use.
         self.command(|| unsafe { cuda!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.stream.raw())) })
     }
 
@@ -143,13 +142,25 @@ impl Backend for Cuda {
         right: &Matrices<'_, Memory>,
         product: &Matrices<'_, Memory>,
     ) -> Result<Option<Span>> {
-        let mut slot = self.blas.lock();
-        let started = match &mut *slot {
-            Some(started) => started,
-            None => slot.insert(self.start_blas()?),
-        };
-        let blas = started.as_ref().map_err(Error::declined)?;
-        self.command(|| blas.multiply([left, right, product]))
+        self.matmul_add(left, right, product, false)
+    }
+
+    fn matmul_add(
+        &self,
+        left: &Matrices<'_, Memory>,
+        right: &Matrices<'_, Memory>,
+        out: &Matrices<'_, Memory>,
+        accumulates: bool,
+    ) -> Result<Option<Span>> {
+        let library = self.cublas.ok_or_else(|| Error::declined("there is no cuBLAS"))?;
+        let mut lazy = self.blas.lock();
+        let blas = lazy.get(library, &self.stream)?;
+        self.command(|| blas.multiply([left, right, out], accumulates))
+    }
+
+    /// A kernel waits for the stream when it is dropped, so only a timed command must have run.
+    fn has_ended(&self, command: &Option<Span>) -> bool {
+        command.as_ref().is_none_or(|span| span.end.is_complete().unwrap_or(true))
     }
 
     fn finish(&self) -> Result<()> {
@@ -158,9 +169,63 @@ impl Backend for Cuda {
 
     /// CUDA does not say which command failed, so only `finish` reports failures.
     fn outcome(&self, command: Option<Span>) -> Result<Duration> {
-        let timed = command.map_or(Ok(Duration::ZERO), |span| span.duration());
+        let timed = command.map_or(Ok(Duration::ZERO), |span| span.end.since(&span.start));
         Ok(timed
             .inspect_err(|error| log::warn!("a command is untimed: {error}"))
             .unwrap_or_default())
+    }
+}
+
+impl Asynchronous for Cuda {
+    type Event = Event;
+
+    fn record(&self, timed: bool) -> Result<Event> {
+        Event::record(&self.stream, timed)
+    }
+
+    /// Work that has failed has ended too, unless it took the device with it.
+    fn query(&self, event: &Event) -> Result<bool> {
+        let is_lost = |error: &Error| error.status() == OPDOCK_STATUS_DEVICE_LOST;
+        event.is_complete().or_else(|error| if is_lost(&error) { Err(error) } else { Ok(true) })
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        event.wait().and_then(|()| self.stream.check_unreported())
+    }
+
+    fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {
+        end.since(start)
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<PinnedBlock> {
+        // As in `allocate`, CUDA may call an absurd size invalid.
+        if bytes > MOST_PINNED_BYTES {
+            return Err(Error::out_of_memory(format!("no host can lock {bytes} bytes")));
+        }
+        let locked = Locked::new(&self.stream, bytes)?;
+        // SAFETY: that many bytes are the block's alone, until `locked` is dropped.
+        Ok(unsafe { PinnedBlock::from_raw(locked.address, bytes, locked) })
+    }
+
+    fn upload_pinned(
+        &self,
+        (target, offset): (&Memory, usize),
+        source: PinnedRange,
+    ) -> Result<Option<Span>> {
+        let (to, from, stream) = (target.at(offset), source.as_ptr().cast(), self.stream.raw());
+        let _entered = self.stream.enter()?;
+        // SAFETY: both ranges have been checked, and the host keeps its own until the copy has run.
+        unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from, source.bytes(), stream)) }.map(|()| None)
+    }
+
+    fn download_pinned(
+        &self,
+        target: PinnedRange,
+        (source, offset): (&Memory, usize),
+    ) -> Result<Option<Span>> {
+        let (to, from, stream) = (target.as_ptr().cast(), source.at(offset), self.stream.raw());
+        let _entered = self.stream.enter()?;
+        // SAFETY: both ranges have been checked, and the host keeps its own until the copy has run.
+        unsafe { cuda!(cuMemcpyDtoHAsync_v2(to, from, target.bytes(), stream)) }.map(|()| None)
     }
 }

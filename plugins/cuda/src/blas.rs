@@ -6,16 +6,40 @@ use std::sync::Arc;
 
 use cudarc::cublas::sys::cublasComputeType_t::{CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F};
 use cudarc::cublas::sys::cublasOperation_t::{self, CUBLAS_OP_N, CUBLAS_OP_T};
-use cudarc::cublas::sys::cudaDataType::{CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F, CUDA_R_64F};
-use cudarc::cublas::sys::{self, cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasStatus_t};
+use cudarc::cublas::sys::cudaDataType::{self, CUDA_R_16BF, CUDA_R_16F, CUDA_R_32F, CUDA_R_64F};
+use cudarc::cublas::sys::{cublasGemmAlgo_t, cublasHandle_t, cublasMath_t, cublasStatus_t};
 use opdock_gpu::Matrices;
 use opdock_plugin::{DType, Error, Result};
 
+use crate::libraries::Cublas;
 use crate::memory::Memory;
 use crate::stream::Stream;
 
+/// The handle, from the first product on: making one is slow, and takes memory on the GPU.
+#[derive(Default)]
+pub(crate) struct LazyBlas {
+    started: Option<Blas>,
+    /// The products that have found no handle.
+    attempts: u64,
+}
+
+impl LazyBlas {
+    /// After a failure, as when memory is short, it declines, and tries again ever more rarely.
+    pub(crate) fn get(&mut self, library: &'static Cublas, stream: &Arc<Stream>) -> Result<&Blas> {
+        self.attempts += u64::from(self.started.is_none());
+        if self.started.is_none()
+            && (self.attempts.is_power_of_two() || self.attempts.is_multiple_of(1024))
+        {
+            let failed = |error: &_| log::warn!("matmul runs on tiles for now, because {error}");
+            self.started = Blas::new(library, stream).inspect_err(failed).ok();
+        }
+        self.started.as_ref().ok_or_else(|| Error::declined("cuBLAS has not started"))
+    }
+}
+
 pub(crate) struct Blas {
     handle: cublasHandle_t,
+    library: &'static Cublas,
     stream: Arc<Stream>,
 }
 
@@ -23,43 +47,45 @@ pub(crate) struct Blas {
 unsafe impl Send for Blas {}
 
 impl Blas {
-    pub(crate) fn new(stream: &Arc<Stream>) -> Result<Self> {
+    pub(crate) fn new(library: &'static Cublas, stream: &Arc<Stream>) -> Result<Self> {
         let _entered = stream.enter()?;
         let mut handle = ptr::null_mut();
         // SAFETY: the context is current, and the pointer is to a local.
-        check("cublasCreate", unsafe { sys::cublasCreate_v2(&mut handle) })?;
-        let blas = Self { handle, stream: stream.clone() };
+        check("cublasCreate", unsafe { (library.cublasCreate_v2)(&mut handle) })?;
+        let blas = Self { handle, library, stream: stream.clone() };
         // TF32 is off unless its own bit is set. This one keeps a split sum of halves in f32.
         let mode = cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the handle is alive, and keeps the stream alive.
         unsafe {
-            check("cublasSetStream", sys::cublasSetStream_v2(handle, stream.raw().cast()))?;
-            check("cublasSetMathMode", sys::cublasSetMathMode(handle, mode))?;
+            check("cublasSetStream", (library.cublasSetStream_v2)(handle, stream.raw().cast()))?;
+            check("cublasSetMathMode", (library.cublasSetMathMode)(handle, mode))?;
         }
         Ok(blas)
     }
 
-    /// Queues `product = left × right`, or declines. cuBLAS is column-major, and so sees each
-    /// matrix transposed: it computes `productᵀ = rightᵀ × leftᵀ`.
-    pub(crate) fn multiply(&self, operands: [&Matrices<'_, Memory>; 3]) -> Result<()> {
-        let [left, right, product] = operands;
-        let (data, compute, [one, zero]) = match product.dtype {
-            DType::F16 => (CUDA_R_16F, CUBLAS_COMPUTE_32F, factors(&[1.0_f32, 0.0])),
-            DType::BF16 => (CUDA_R_16BF, CUBLAS_COMPUTE_32F, factors(&[1.0_f32, 0.0])),
-            DType::F32 => (CUDA_R_32F, CUBLAS_COMPUTE_32F, factors(&[1.0_f32, 0.0])),
-            DType::F64 => (CUDA_R_64F, CUBLAS_COMPUTE_64F, factors(&[1.0_f64, 0.0])),
-            dtype => return Err(Error::declined(format!("cuBLAS does not multiply {dtype}"))),
+    /// Queues `out = left × right`, or with `accumulates` adds that to `out`, or declines. cuBLAS is
+    /// column-major, and so sees each matrix transposed: it computes `outᵀ = rightᵀ × leftᵀ`.
+    pub(crate) fn multiply(
+        &self,
+        operands: [&Matrices<'_, Memory>; 3],
+        accumulates: bool,
+    ) -> Result<()> {
+        let [left, right, out] = operands;
+        let (data, out_data) = (data_type(left.dtype)?, data_type(out.dtype)?);
+        let (compute, [one, zero]) = match left.dtype {
+            DType::F64 => (CUBLAS_COMPUTE_64F, factors(&[1.0_f64, 0.0])),
+            _ => (CUBLAS_COMPUTE_32F, factors(&[1.0_f32, 0.0])),
         };
         let ([batch, rows, inner], [_, _, columns]) = (left.shape, right.shape);
         let (left_operation, left_leading) = transposed(left.shape, left.strides)?;
         let (right_operation, right_leading) = transposed(right.shape, right.strides)?;
-        let [left_at, right_at, product_at] =
+        let [left_at, right_at, out_at] =
             operands.map(|matrices| matrices.memory.at(matrices.offset) as *mut c_void);
         let _entered = self.stream.enter()?;
         // SAFETY: the host has checked each view against its buffer, and these numbers describe the
         // same views. The factors have the type that `compute` asks for.
         check("cublasGemmStridedBatchedEx", unsafe {
-            sys::cublasGemmStridedBatchedEx(
+            (self.library.cublasGemmStridedBatchedEx)(
                 self.handle,
                 right_operation,
                 left_operation,
@@ -75,11 +101,11 @@ impl Blas {
                 data,
                 left_leading,
                 left.strides[0],
-                zero,
-                product_at,
-                data,
-                narrow(columns)?,
-                rows * columns,
+                if accumulates { one } else { zero },
+                out_at,
+                out_data,
+                narrow(out.strides[1])?,
+                out.strides[0],
                 narrow(batch)?,
                 compute,
                 cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
@@ -91,8 +117,19 @@ impl Blas {
 impl Drop for Blas {
     fn drop(&mut self) {
         // SAFETY: this is the handle's last use.
-        let destroy = || check("cublasDestroy", unsafe { sys::cublasDestroy_v2(self.handle) });
+        let destroy =
+            || check("cublasDestroy", unsafe { (self.library.cublasDestroy_v2)(self.handle) });
         self.stream.release_when_idle(destroy);
+    }
+}
+
+fn data_type(dtype: DType) -> Result<cudaDataType> {
+    match dtype {
+        DType::F16 => Ok(CUDA_R_16F),
+        DType::BF16 => Ok(CUDA_R_16BF),
+        DType::F32 => Ok(CUDA_R_32F),
+        DType::F64 => Ok(CUDA_R_64F),
+        _ => Err(Error::declined(format!("cuBLAS does not multiply {dtype}"))),
     }
 }
 
@@ -127,8 +164,10 @@ fn check(function: &str, status: cublasStatus_t) -> Result<()> {
     let cause = format_args!("{function} gave {status:?}");
     match status {
         CUBLAS_STATUS_SUCCESS => Ok(()),
-        CUBLAS_STATUS_NOT_SUPPORTED | CUBLAS_STATUS_ARCH_MISMATCH => Err(Error::declined(cause)),
-        CUBLAS_STATUS_ALLOC_FAILED => Err(Error::out_of_memory(cause)),
+        // Our own kernels need no memory.
+        CUBLAS_STATUS_NOT_SUPPORTED | CUBLAS_STATUS_ARCH_MISMATCH | CUBLAS_STATUS_ALLOC_FAILED => {
+            Err(Error::declined(cause))
+        }
         _ => Err(Error::failed(cause)),
     }
 }

@@ -1,19 +1,19 @@
 //! From source text to an image that one GPU loads, with NVRTC.
 
-use std::ffi::{CString, c_char};
-use std::fmt;
+use std::ffi::{CStr, CString, c_char};
+use std::{fmt, ptr};
 
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
+use cudarc::nvrtc::sys::{nvrtcProgram, nvrtcResult};
 use opdock_plugin::{Error, Result};
 
 use crate::installation::{Installation, Version, how_to_get_nvrtc};
+use crate::libraries::Nvrtc;
 
 /// The first that lets a kernel take the address of a parameter, as the dialect's `TABLE` does.
 const OLDEST_ARCHITECTURE: i32 = 70;
 
 /// The dialect forbids contraction. NVRTC's defaults keep subnormals, and round `/` and `sqrt` right.
-const OPTIONS: [&str; 2] = ["--fmad=false", "--disable-warnings"];
+const OPTIONS: [&CStr; 2] = [c"--fmad=false", c"--disable-warnings"];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {
@@ -40,28 +40,29 @@ impl fmt::Display for Target {
 }
 
 pub(crate) struct Compiler {
+    nvrtc: &'static Nvrtc,
     version: Version,
     target: Target,
 }
 
 impl Compiler {
     /// The compiler for a compute capability, or why there is none.
-    pub(crate) fn new(installation: &Installation, capability: Version) -> Result<Self> {
+    pub(crate) fn new(installation: &'static Installation, capability: Version) -> Result<Self> {
         let architecture = 10 * capability.major + capability.minor;
         if architecture < OLDEST_ARCHITECTURE {
             let cause = format!("its compute capability is {capability}, and the kernels need 7.0");
             return Err(Error::failed(cause));
         }
-        let version = *installation.nvrtc.as_ref().map_err(Error::failed)?;
+        let &(ref nvrtc, version) = installation.nvrtc.as_ref().map_err(Error::failed)?;
         let target =
-            Target::choose(architecture, &supported_architectures()?).ok_or_else(|| {
+            Target::choose(architecture, &supported_architectures(nvrtc)?).ok_or_else(|| {
                 Error::failed(format_args!(
                     "NVRTC {version} has dropped compute capability {capability}. {}, then link \
                  libnvrtc.so to it there",
                     how_to_get_nvrtc(12)
                 ))
             })?;
-        Ok(Self { version, target })
+        Ok(Self { nvrtc, version, target })
     }
 
     /// All that an image depends on beside its source.
@@ -71,42 +72,50 @@ impl Compiler {
 
     pub(crate) fn compile(&self, entry: &str, source: &str) -> Result<Vec<u8>> {
         let (source, name) = (CString::new(source)?, CString::new(format!("{entry}.cu"))?);
-        let program = Program(result::create_program(&source, Some(&name))?);
-        let architecture = format!("--gpu-architecture={}", self.target);
-        let options = [&OPTIONS[..], &[&architecture]].concat();
-        // SAFETY: the program is alive, and so is its source.
-        if let Err(NvrtcError(status)) = unsafe { result::compile_program(program.0, &options) } {
-            let log = program.read(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog)?;
+        let (nvrtc, mut raw, none) = (self.nvrtc, ptr::null_mut(), ptr::null());
+        // SAFETY: both texts end in a NUL, and there are no headers.
+        unsafe {
+            (nvrtc.nvrtcCreateProgram)(&mut raw, source.as_ptr(), name.as_ptr(), 0, none, none)
+        }
+        .result()?;
+        let program = Program(raw, nvrtc);
+        let architecture = CString::new(format!("--gpu-architecture={}", self.target))?;
+        let options = [OPTIONS[0], OPTIONS[1], &architecture].map(CStr::as_ptr);
+        // SAFETY: the program is alive, and each option ends in a NUL.
+        let status =
+            unsafe { (nvrtc.nvrtcCompileProgram)(raw, options.len() as i32, options.as_ptr()) };
+        if status != nvrtcResult::NVRTC_SUCCESS {
+            let log = program.read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)?;
             let log = String::from_utf8_lossy(&log);
             let log = log.trim_end_matches(['\0', '\n']);
             return Err(Error::failed(format_args!("NVRTC gave {status:?} for {entry}: {log}")));
         }
         match self.target {
-            Target::Cubin(_) => program.read(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN),
+            Target::Cubin(_) => program.read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
             // The size counts the NUL, which the driver needs.
-            Target::Ptx(_) => program.read(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX),
+            Target::Ptx(_) => program.read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX),
         }
     }
 }
 
-fn supported_architectures() -> Result<Vec<i32>> {
+fn supported_architectures(nvrtc: &Nvrtc) -> Result<Vec<i32>> {
     let mut count = 0;
     // SAFETY: the pointer is to a local.
-    unsafe { sys::nvrtcGetNumSupportedArchs(&mut count) }.result()?;
+    unsafe { (nvrtc.nvrtcGetNumSupportedArchs)(&mut count) }.result()?;
     let mut architectures = vec![0; count as usize];
     // SAFETY: there is room for as many as it has just counted.
-    unsafe { sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr()) }.result()?;
+    unsafe { (nvrtc.nvrtcGetSupportedArchs)(architectures.as_mut_ptr()) }.result()?;
     Ok(architectures)
 }
 
-struct Program(nvrtcProgram);
+struct Program(nvrtcProgram, &'static Nvrtc);
 
 impl Program {
     /// One of its results, given the pair of functions that measure and copy it.
     fn read(
         &self,
-        measure: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        copy: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        measure: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
+        copy: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
     ) -> Result<Vec<u8>> {
         let mut size = 0;
         // SAFETY: the program is alive, and the pointer is to a local.
@@ -121,7 +130,7 @@ impl Program {
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: this is the handle's last use. It fails only for a handle that is not valid.
-        let _ = unsafe { result::destroy_program(self.0) };
+        unsafe { (self.1.nvrtcDestroyProgram)(&mut self.0) };
     }
 }
 

@@ -17,10 +17,12 @@ const DIALECT: &str = include_str!("dialect.cu");
 pub(crate) struct Device {
     pub(crate) handle: CUdevice,
     pub(crate) memory: usize,
+    /// It has the allocator that works in a stream's order.
+    pub(crate) has_pool: bool,
     name: String,
     capability: Version,
     multiprocessors: usize,
-    installation: &'static Installation,
+    pub(crate) installation: &'static Installation,
 }
 
 impl Device {
@@ -53,6 +55,7 @@ impl Device {
                 major: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
                 minor: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
             },
+            has_pool: attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
             multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
             installation,
         })
@@ -60,7 +63,8 @@ impl Device {
 
     pub(crate) fn info(&self) -> DeviceInfo {
         let Installation { driver, nvrtc, .. } = self.installation;
-        let nvrtc = nvrtc.as_ref().map_or(String::new(), |version| format!(", NVRTC {version}"));
+        let nvrtc =
+            nvrtc.as_ref().map_or(String::new(), |(_, version)| format!(", NVRTC {version}"));
         let description = format!("{}, compute capability {}", self.name, self.capability);
         let mut info = DeviceInfo::new(description)
             .runtime_version(format!("CUDA {driver}{nvrtc}"))
@@ -79,7 +83,10 @@ impl Device {
         let mut device = Capabilities::new(compiler.identity(), dialect);
         device.compute_units = self.multiprocessors;
         device.max_threads = 1024;
-        device.matmul_library = self.installation.has_cublas().then(|| "cublas".into());
+        device.shared_bytes = 48 << 10;
+        device.compiles_concurrently = true;
+        device.matmul_library = self.installation.cublas().map(|_| "cublas".into());
+        device.matmul_library_adds = device.matmul_library.is_some();
         device
     }
 }

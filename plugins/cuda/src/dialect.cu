@@ -53,6 +53,9 @@ FUNCTION u16 f32_to_f16(float x) {
 #define mul_high_u64(a, b) __umul64hi(a, b)
 #define count_ones(x) ((u32)__popc(x))
 
+#define WARP 32u
+#define shuffle_xor_u32(x, mask) __shfl_xor_sync(0xffffffffu, x, mask)
+
 #define shared_add(p, x) atomicAdd(p, x)
 #define shared_or(p, x) atomicOr(p, x)
 #define compare_and_swap_u32(p, expected, desired) atomicCAS(p, expected, desired)

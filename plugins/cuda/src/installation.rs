@@ -2,12 +2,13 @@
 //! so every call comes after an answer from here.
 
 use std::fmt;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 
+use cudarc::driver;
 use cudarc::driver::sys::CUresult;
-use cudarc::{cublas, driver, nvrtc};
 use opdock_plugin::{Error, Result};
 
+use crate::libraries::{Cublas, Nvrtc};
 use crate::status::{self, cuda};
 
 const OLDEST_MAJOR: i32 = 12;
@@ -31,8 +32,9 @@ pub(crate) struct Installation {
     /// The newest CUDA that the driver supports.
     pub(crate) driver: Version,
     pub(crate) gpus: usize,
-    /// Its version, or what to do about it.
-    pub(crate) nvrtc: std::result::Result<Version, String>,
+    /// With its version, or else what to do about it.
+    pub(crate) nvrtc: std::result::Result<(Nvrtc, Version), String>,
+    cublas: OnceLock<Option<Cublas>>,
 }
 
 impl Installation {
@@ -42,7 +44,8 @@ impl Installation {
     }
 
     fn find() -> Result<Self> {
-        if !load("cuda") {
+        // SAFETY: the library is NVIDIA's, whose initializers may run on any thread.
+        if !unsafe { driver::sys::is_culib_present() } {
             return Err(Error::failed(format_args!(
                 "libcuda.so.1 was not found. {GET_A_DRIVER}; a container also needs `--gpus all`"
             )));
@@ -78,56 +81,30 @@ impl Installation {
                 "the driver supports only CUDA {driver}. {GET_A_DRIVER}"
             )));
         }
-        Ok(Self { driver, gpus: gpus as usize, nvrtc: find_nvrtc(driver) })
+        Ok(Self { driver, gpus: gpus as usize, nvrtc: find_nvrtc(driver), cublas: OnceLock::new() })
     }
 
-    /// Whether there is a cuBLAS that the driver can run. It is large, so only `open` asks.
-    pub(crate) fn has_cublas(&self) -> bool {
-        static MAJOR: LazyLock<i32> = LazyLock::new(|| {
-            let mut major = 0;
-            // SAFETY: the library is called only if it is there, with a pointer to a local.
-            unsafe {
-                if load("cublas") {
-                    let property = cublas::sys::libraryPropertyType::MAJOR_VERSION;
-                    cublas::sys::cublasGetProperty(property, &mut major);
-                }
-            }
-            major
-        });
-        let usable = (OLDEST_MAJOR..=self.driver.major).contains(&*MAJOR);
-        if !usable {
-            log::info!("no cuBLAS suits CUDA {}, so matmul runs on the tiled kernel", self.driver);
-        }
-        usable
+    /// A cuBLAS that the driver can run. It is large, so only `open` asks.
+    pub(crate) fn cublas(&self) -> Option<&Cublas> {
+        let find = || {
+            let found = Cublas::find(OLDEST_MAJOR..=self.driver.major);
+            let missing =
+                |_: &_| log::info!("no cuBLAS suits CUDA {}, so matmul runs on tiles", self.driver);
+            Some(found.inspect_err(missing).ok()?.0)
+        };
+        self.cublas.get_or_init(find).as_ref()
     }
 }
 
-/// Opens for good the library that `cudarc` will call. Its own `is_culib_present` closes it again,
-/// and cuBLAS is too large to load twice.
-fn load(library: &str) -> bool {
-    // SAFETY: these are NVIDIA's libraries, whose initializers may run on any thread.
-    let open = |name: &String| unsafe { libloading::Library::new(name) }.map(std::mem::forget);
-    cudarc::get_lib_name_candidates(library).iter().any(|name| open(name).is_ok())
-}
-
-fn find_nvrtc(driver: Version) -> std::result::Result<Version, String> {
+fn find_nvrtc(driver: Version) -> std::result::Result<(Nvrtc, Version), String> {
     let remedy = how_to_get_nvrtc(driver.major);
-    let mut version = Version::default();
-    // SAFETY: the library is called only if it is there, with pointers to a local.
-    unsafe {
-        if !load("nvrtc") {
-            return Err(format!("NVRTC, which compiles the kernels, was not found. {remedy}"));
-        }
-        nvrtc::sys::nvrtcVersion(&mut version.major, &mut version.minor);
-    }
     // A driver runs the machine code of any minor release of its own major one, and of older ones.
-    if !(OLDEST_MAJOR..=driver.major).contains(&version.major) {
-        return Err(format!(
-            "NVRTC {version} does not suit a driver for CUDA {driver}. {remedy}, then link \
-             libnvrtc.so to it there"
-        ));
-    }
-    Ok(version)
+    Nvrtc::find(OLDEST_MAJOR..=driver.major).map_err(|found| match found {
+        Some(version) => {
+            format!("NVRTC {version} does not suit a driver for CUDA {driver}. {remedy}")
+        }
+        None => format!("NVRTC, which compiles the kernels, was not found. {remedy}"),
+    })
 }
 
 pub(crate) fn how_to_get_nvrtc(major: i32) -> String {

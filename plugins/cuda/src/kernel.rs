@@ -87,7 +87,7 @@ impl Kernel {
 
 impl Drop for Kernel {
     fn drop(&mut self) {
-        // SAFETY: the shared driver keeps a kernel until its launches have run.
-        self.stream.release(|| unsafe { cuda!(cuModuleUnload(self.module)) });
+        // SAFETY: this is the module's last use, by the host and by the stream.
+        self.stream.release_when_idle(|| unsafe { cuda!(cuModuleUnload(self.module)) });
     }
 }

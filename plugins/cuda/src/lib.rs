@@ -6,17 +6,18 @@ mod backend;
 mod blas;
 mod compiler;
 mod devices;
+mod event;
 mod installation;
 mod kernel;
+mod libraries;
 mod memory;
 mod staging;
 mod status;
 mod stream;
-mod timing;
 
 use opdock_gpu::Gpu;
 
 opdock_plugin::export_driver!(
     "cuda",
-    Gpu<backend::Cuda>: Synchronize + DeviceCopy + Timing + Kernels + Programs
+    Gpu<backend::Cuda>: Synchronize + DeviceCopy + Timing + Kernels + Programs + Events + PinnedMemory + FreeMemory
 );

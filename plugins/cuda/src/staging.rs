@@ -1,39 +1,36 @@
 //! Copies from the host that do not wait for the GPU.
 
-use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::CUdeviceptr;
 use opdock_plugin::Result;
 
-use crate::memory::Memory;
+use crate::event::Event;
+use crate::memory::{Locked, Memory};
 use crate::status::cuda;
 use crate::stream::Stream;
 
-const RING_BYTES: usize = 4 << 20;
-/// Above this, copying twice costs more than waiting.
-const MOST_STAGED_BYTES: usize = RING_BYTES / 4;
+const SEGMENTS: usize = 8;
+const SEGMENT_BYTES: usize = 4 << 20;
 
-/// A ring of page-locked memory, where small uploads stay until the stream comes to them. It waits
-/// for the stream once a lap.
+/// A ring of page-locked memory, where uploads stay until the stream comes to them. It waits only if
+/// the stream is a whole lap behind.
 pub(crate) struct Staging {
-    ring: *mut u8,
+    ring: Locked,
+    segment: usize,
+    /// The bytes of that segment that are taken.
     used: usize,
+    /// For each segment, the end of the copies from it in the last lap.
+    ends: [Option<Event>; SEGMENTS],
     /// One serves every launch: the stream brings the next table only after the last has been read.
     table: Option<Memory>,
     stream: Arc<Stream>,
 }
 
-// SAFETY: it owns the ring, which belongs to no thread.
-unsafe impl Send for Staging {}
-
 impl Staging {
     pub(crate) fn new(stream: &Arc<Stream>) -> Result<Self> {
-        let _entered = stream.enter()?;
-        let mut ring = ptr::null_mut();
-        // SAFETY: the context is current, and the pointer is to a local.
-        unsafe { cuda!(cuMemAllocHost_v2(&mut ring, RING_BYTES)) }?;
-        Ok(Self { ring: ring.cast(), used: 0, table: None, stream: stream.clone() })
+        let (ring, ends) = (Locked::new(stream, SEGMENTS * SEGMENT_BYTES)?, Default::default());
+        Ok(Self { ring, segment: 0, used: 0, ends, table: None, stream: stream.clone() })
     }
 
     /// Queues a copy. It has read `source` when it returns.
@@ -41,14 +38,12 @@ impl Staging {
     /// # Safety
     /// There is room for `source` at `target`.
     pub(crate) unsafe fn upload(&mut self, target: CUdeviceptr, source: &[u8]) -> Result<()> {
-        let (bytes, stream) = (source.len(), self.stream.raw());
-        let staged = bytes <= MOST_STAGED_BYTES;
-        let source = if staged { self.stage(source)? } else { source.as_ptr() };
-        let _entered = self.stream.enter()?;
-        // SAFETY: the caller vouches for the target, and the source stays until the stream is idle.
-        unsafe { cuda!(cuMemcpyHtoDAsync_v2(target, source.cast(), bytes, stream)) }?;
-        // If the application has page-locked the source, CUDA reads it only when its turn comes.
-        if staged { Ok(()) } else { self.stream.wait() }
+        for (to, piece) in (target..).step_by(SEGMENT_BYTES).zip(source.chunks(SEGMENT_BYTES)) {
+            let (from, _entered) = (self.stage(piece)?.cast(), self.stream.enter()?);
+            // SAFETY: the caller vouches for the target, and the ring keeps the piece for a lap.
+            unsafe { cuda!(cuMemcpyHtoDAsync_v2(to, from, piece.len(), self.stream.raw())) }?;
+        }
+        Ok(())
     }
 
     /// Queues a copy of the next launch's table, and gives its address on the GPU.
@@ -57,7 +52,7 @@ impl Staging {
         let address = match &mut self.table {
             Some(table) if table.bytes() >= bytes.len() => table.at(0),
             slot => {
-                let room = bytes.len().next_power_of_two().max(MOST_STAGED_BYTES);
+                let room = bytes.len().next_power_of_two().max(1 << 20);
                 slot.insert(Memory::new(&self.stream, room)?).at(0)
             }
         };
@@ -65,25 +60,27 @@ impl Staging {
         unsafe { self.upload(address, bytes) }.map(|()| address)
     }
 
-    fn stage(&mut self, source: &[u8]) -> Result<*const u8> {
-        if source.len() > RING_BYTES - self.used {
-            self.stream.wait()?;
-            self.used = 0;
+    fn stage(&mut self, piece: &[u8]) -> Result<*const u8> {
+        if piece.len() > SEGMENT_BYTES - self.used {
+            self.ends[self.segment] = Some(Event::record(&self.stream, false)?);
+            let next = (self.segment + 1) % SEGMENTS;
+            self.ends[next].as_ref().map_or(Ok(()), Event::wait)?;
+            (self.segment, self.used) = (next, 0);
         }
-        // SAFETY: the range lies in the ring, and no queued copy reads past `used`.
+        // SAFETY: the range lies in the segment, and no queued copy reads that past `used`.
         let place = unsafe {
-            let place = self.ring.add(self.used);
-            place.copy_from_nonoverlapping(source.as_ptr(), source.len());
+            let place = self.ring.address.as_ptr().add(self.segment * SEGMENT_BYTES + self.used);
+            place.copy_from_nonoverlapping(piece.as_ptr(), piece.len());
             place
         };
-        self.used = (self.used + source.len()).next_multiple_of(256);
+        self.used = (self.used + piece.len()).next_multiple_of(256);
         Ok(place)
     }
 }
 
 impl Drop for Staging {
+    /// Queued copies may still read the ring.
     fn drop(&mut self) {
-        // SAFETY: this is the ring's last use, by the host and by the stream.
-        self.stream.release_when_idle(|| unsafe { cuda!(cuMemFreeHost(self.ring.cast())) });
+        self.stream.release_when_idle(|| Ok(()));
     }
 }

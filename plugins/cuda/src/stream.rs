@@ -49,8 +49,9 @@ impl Drop for Entered<'_> {
 
 pub(crate) struct Stream {
     raw: CUstream,
-    /// A failure of queued work. CUDA tells only the first call that waits, which may be a `free`.
+    /// A failure of queued work. CUDA tells only the first call that waits, which may be an upload.
     unreported: Mutex<Option<Error>>,
+    has_pool: bool,
     context: Context,
 }
 
@@ -60,7 +61,7 @@ unsafe impl Send for Stream {}
 unsafe impl Sync for Stream {}
 
 impl Stream {
-    pub(crate) fn open(device: CUdevice) -> Result<Self> {
+    pub(crate) fn open(device: CUdevice, has_pool: bool) -> Result<Self> {
         let context = Context::retain(device)?;
         let entered = context.enter()?;
         let mut raw = ptr::null_mut();
@@ -69,11 +70,16 @@ impl Stream {
         // SAFETY: the context is current, and the pointer is to a local.
         unsafe { cuda!(cuStreamCreate(&mut raw, flags)) }?;
         drop(entered);
-        Ok(Self { raw, unreported: Mutex::default(), context })
+        Ok(Self { raw, unreported: Mutex::default(), has_pool, context })
     }
 
     pub(crate) fn raw(&self) -> CUstream {
         self.raw
+    }
+
+    /// Whether memory can be made and freed in its order.
+    pub(crate) fn has_pool(&self) -> bool {
+        self.has_pool
     }
 
     pub(crate) fn enter(&self) -> Result<Entered<'_>> {
@@ -92,6 +98,18 @@ impl Stream {
         })
     }
 
+    /// Keeps for [`finish`](Self::finish) a failure of queued work that another call has met.
+    pub(crate) fn keep_failure(&self, outcome: Result<()>) -> Result<()> {
+        outcome
+            .inspect_err(|error| *self.unreported.lock() = Some(Error::failed(error)))
+            .map_err(too_late)
+    }
+
+    /// A failure that [`finish`](Self::finish) has yet to give.
+    pub(crate) fn check_unreported(&self) -> Result<()> {
+        self.unreported.lock().as_ref().map_or(Ok(()), |error| Err(Error::failed(error)))
+    }
+
     /// Waits for queued work, and gives any failure since the last call.
     pub(crate) fn finish(&self) -> Result<()> {
         let waited = self.wait();
@@ -105,7 +123,7 @@ impl Stream {
         note(self.enter().and_then(|_entered| destroy()));
     }
 
-    /// Likewise for memory, which CUDA does not keep for the queued work that uses it.
+    /// Likewise for what CUDA does not keep for the queued work that uses it.
     pub(crate) fn release_when_idle(&self, free: impl FnOnce() -> Result<()>) {
         note(self.wait());
         self.release(free);

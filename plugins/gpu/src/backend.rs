@@ -26,6 +26,11 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// Allocates at least one byte, or fails with [`Error::out_of_memory`].
     fn allocate(&self, bytes: usize) -> Result<Self::Memory>;
 
+    /// The bytes that no process holds now, for a driver that exports `FreeMemory`. At any time.
+    fn free_memory(&self) -> Result<usize> {
+        Err(Error::declined("the backend does not know how much memory is free"))
+    }
+
     /// The address of an allocation, if kernels can follow addresses that they read. `Region` is
     /// then `u64`, and may be filled by an [`Argument::Word`]. One launch can so serve a list of
     /// tensors from any number of allocations.
@@ -56,6 +61,12 @@ pub trait Backend: Send + Sync + Sized + 'static {
     /// Makes a kernel from an intact [`binary`](Self::binary). If it fails, the source is compiled.
     fn load(&self, entry: &str, binary: &[u8]) -> Result<Self::Kernel>;
 
+    /// The most threads in a block of this kernel, which may be fewer than the device's limit. The
+    /// driver then compiles its kernels for smaller blocks.
+    fn max_threads(&self, _kernel: &Self::Kernel) -> usize {
+        usize::MAX
+    }
+
     /// Queues a kernel on fewer than 2³¹ `blocks`, each of `threads`, which is its `BLOCK`.
     ///
     /// # Safety
@@ -79,12 +90,33 @@ pub trait Backend: Send + Sync + Sized + 'static {
         Err(Error::declined("the backend has no matmul library"))
     }
 
+    /// As [`matmul`](Self::matmul), if [`Capabilities::matmul_library_adds`]. `out` has dense rows
+    /// that may lie apart, and may be f32 where the factors are f16 or bf16. If it `accumulates`,
+    /// the product is added to `out` before it is rounded. Else `out` is not read.
+    fn matmul_add(
+        &self,
+        _left: &Matrices<'_, Self::Memory>,
+        _right: &Matrices<'_, Self::Memory>,
+        _out: &Matrices<'_, Self::Memory>,
+        _accumulates: bool,
+    ) -> Result<Self::Command> {
+        Err(Error::declined("the backend's library does not add"))
+    }
+
+    /// Whether a command is ready for [`outcome`](Self::outcome), and its kernel may be dropped. It
+    /// does not wait. If it never says so, the driver waits once in some thousands of commands.
+    fn has_ended(&self, _command: &Self::Command) -> bool {
+        false
+    }
+
     /// Waits for queued work. An error here, unless it is [`Error::device_lost`] or an
     /// [`outcome`](Self::outcome) explains it, fails all the work that it waited for.
     fn finish(&self) -> Result<()>;
 
-    /// How a command ended, after [`finish`](Self::finish): with an error, or after so much time on
-    /// the device. The time may be zero unless [`Options::profiling`] was set.
+    /// How a command ended, after [`finish`](Self::finish) or [`has_ended`](Self::has_ended): with
+    /// an error, or after so much time on the device.
+    ///
+    /// The time may be zero unless [`Options::profiling`] was set.
     fn outcome(&self, command: Self::Command) -> Result<Duration>;
 }
 
@@ -108,7 +140,7 @@ pub struct Matrices<'a, M> {
     pub memory: &'a M,
     /// In bytes.
     pub offset: usize,
-    /// The same for all three operands.
+    /// The same for both factors.
     pub dtype: DType,
     /// Batch, rows and columns.
     pub shape: [i64; 3],
@@ -139,6 +171,13 @@ pub struct Capabilities {
     pub slab_bytes: usize,
     /// The name of the default matmul variant, if [`Backend::matmul`] is there to run it.
     pub matmul_library: Option<String>,
+    /// [`Backend::matmul_add`] is there too. The default is false.
+    pub matmul_library_adds: bool,
+    /// The most bytes of `SHARED` arrays in a kernel. The default is 16 KiB, which is also the least.
+    pub shared_bytes: usize,
+    /// A second thread may compile, load and inspect kernels during any other call, so that a launch
+    /// need not wait for the compiler. The default is false.
+    pub compiles_concurrently: bool,
 }
 
 impl Capabilities {
@@ -154,6 +193,9 @@ impl Capabilities {
             atomics_64: true,
             slab_bytes: 64 << 20,
             matmul_library: None,
+            matmul_library_adds: false,
+            shared_bytes: 16 << 10,
+            compiles_concurrently: false,
         }
     }
 }

@@ -7,6 +7,7 @@ typedef double f64;
 
 #define PASTE(a, b) a##b
 #define JOIN(a, b) PASTE(a, b)
+#define UNROLL _Pragma("unroll")
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 
 // A block of one thread needs no barrier, and a CPU's compiler is far quicker without any.
@@ -83,21 +84,11 @@ FUNCTION u16 store_bf16(f32 x) {
 #define from_word_f32(x) f32_from_bits((u32)(x))
 #define from_word_f64(x) f64_from_bits((u64)(x))
 
-// A block divides into `count` teams of `lanes` threads, each team with a line of data to itself.
-typedef struct {
-    u32 lanes, count;
-    u32 index, lane;  // of this thread
-    u32 gap;          // from one lane's thread to the next's
-} Team;
-
-// Neighbouring threads should read neighbouring elements: of one line if that is `contiguous`,
-// else of neighbouring lines.
-FUNCTION Team join_team(u32 lanes, bool contiguous) {
-    Team team;
-    team.lanes = BLOCK == 1 ? 1 : lanes;
-    team.count = BLOCK / team.lanes;
-    team.index = contiguous ? THREAD / team.lanes : THREAD % team.count;
-    team.lane = contiguous ? THREAD % team.lanes : THREAD / team.count;
-    team.gap = contiguous ? 1 : team.count;
-    return team;
+// n / extent, for an n below 2³¹, by the multiplier and shift that `divisor` in `source.rs` makes.
+FUNCTION u32 quotient_u32(u32 n, i64 extent, i64 divisor) {
+    return (mul_high_u32(n, (u32)divisor) + n) >> (u32)(divisor >> 32);
 }
+
+FUNCTION u64 quotient_u64(u64 n, i64 extent, i64 divisor) { return n / (u64)extent; }
+
+#define QUOTIENT(n, extent, divisor) JOIN(quotient_, Index)(n, extent, divisor)

@@ -1,29 +1,41 @@
 //! The driver that a backend becomes.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use opdock_plugin::program::Program;
 use opdock_plugin::{
-    Context, DeviceCopy, DeviceInfo, Driver, Error, Groups, Kernel, Kernels, Options, ProgramInfo,
-    Programs, Result, Synchronize, Timing,
+    Context, DeviceCopy, DeviceInfo, Driver, Error, FreeMemory, Groups, Kernel, Kernels, Options,
+    ProgramInfo, Programs, Result, Synchronize, Timing,
 };
 
 use crate::cache::Cache;
-use crate::memory::Heap;
+use crate::memory::{Heap, Place};
 use crate::queue::Queue;
 use crate::submission::Submission;
 use crate::{Backend, Buffer, Capabilities, Prepared, kernels, program};
 
-/// The opdock driver for backend `B`. It implements every optional trait.
+/// The opdock driver for backend `B`. It implements the optional traits, those for events and
+/// pinned memory if `B` is [`Asynchronous`](crate::Asynchronous).
 pub struct Gpu<B: Backend> {
     pub(crate) capabilities: Capabilities,
     pub(crate) queue: Queue<B>,
     pub(crate) cache: Cache<B>,
     pub(crate) program_variants: Vec<program::Variant>,
+    /// What every kernel so far has allowed a block.
+    pub(crate) most_threads: AtomicUsize,
     heap: Heap<B::Memory>,
     profiling: bool,
     /// Last, so that it outlives all that it made.
-    pub(crate) backend: B,
+    pub(crate) backend: Arc<B>,
+}
+
+impl<B: Backend> Gpu<B> {
+    pub(crate) fn read(&self, place: Place<'_, B::Memory>, target: &mut [u8]) -> Result<()> {
+        log::debug!("waited to read {} bytes", target.len());
+        self.backend.download(place.memory, place.offset, target)
+    }
 }
 
 impl<B: Backend> Driver for Gpu<B> {
@@ -35,9 +47,11 @@ impl<B: Backend> Driver for Gpu<B> {
 
     fn open(index: usize, options: &Options) -> Result<Self> {
         let (backend, capabilities) = B::open(index, options)?;
+        let (backend, folder) = (Arc::new(backend), options.cache_folder.as_deref());
         Ok(Self {
+            most_threads: AtomicUsize::new(1 << capabilities.max_threads.max(1).ilog2()),
             queue: Queue::new(),
-            cache: Cache::new(options.cache_folder.as_deref()),
+            cache: Cache::new(backend.clone(), capabilities.clone(), folder)?,
             program_variants: program::variants(&capabilities),
             heap: Heap::new(capabilities.slab_bytes),
             profiling: options.profiling,
@@ -51,6 +65,7 @@ impl<B: Backend> Driver for Gpu<B> {
     }
 
     fn free(&self, buffer: Self::Buffer) {
+        log::debug!("freed a buffer");
         self.heap.free(buffer);
     }
 
@@ -60,8 +75,7 @@ impl<B: Backend> Driver for Gpu<B> {
     }
 
     fn download(&self, buffer: &Self::Buffer, offset: usize, target: &mut [u8]) -> Result<()> {
-        let place = buffer.range(offset, target.len())?;
-        self.backend.download(place.memory, place.offset, target)
+        self.read(buffer.range(offset, target.len())?, target)
     }
 }
 
@@ -99,6 +113,12 @@ impl<B: Backend> Timing for Gpu<B> {
             return Err(Error::declined("the device was opened without profiling"));
         }
         self.queue.busy_time(&self.backend)
+    }
+}
+
+impl<B: Backend> FreeMemory for Gpu<B> {
+    fn free_memory(&self) -> Result<usize> {
+        self.backend.free_memory()
     }
 }
 

@@ -25,8 +25,27 @@ impl Geometry {
         let mut sizes = if device.prefers_serial { vec![1, largest] } else { vec![largest, 128] };
         sizes.retain(|&threads| threads <= largest);
         sizes.dedup();
-        let units = device.compute_units.max(1);
-        sizes.into_iter().map(|threads| Self { threads, units }).collect()
+        sizes.into_iter().map(|threads| Self::new(threads, device)).collect()
+    }
+
+    pub(crate) fn new(threads: usize, device: &Capabilities) -> Self {
+        Self { threads, units: device.compute_units.max(1) }
+    }
+
+    /// With blocks of at most so many threads, a power of two.
+    pub(crate) fn within(self, threads: usize) -> Self {
+        Self { threads: self.threads.min(threads), ..self }
+    }
+
+    /// The elements of that many bytes which a thread takes at once. A GPU's widest load has 16
+    /// bytes, and a CPU's compiler turns 16 elements into SIMD.
+    pub(crate) fn pack_width(self, bytes: usize) -> usize {
+        if self.is_serial() { 16 } else { (16 / bytes).min(8) }
+    }
+
+    /// Whether so many threads keep the device busy.
+    pub(crate) fn is_filled_by(self, threads: usize) -> bool {
+        threads >= 2 * self.units * self.threads
     }
 
     pub(crate) fn is_serial(self) -> bool {

@@ -7,7 +7,7 @@ use opdock_plugin::{Reduction, Result, Type};
 use crate::Capabilities;
 use crate::operation::{self, Operation};
 
-const COMMON: &str = include_str!("common.c");
+const COMMON: &str = concat!(include_str!("common.c"), "\n", include_str!("team.c"));
 
 /// Nothing but this crate's own text and numbers goes into a source.
 #[derive(Clone, Hash)]
@@ -65,6 +65,14 @@ impl Source {
     }
 }
 
+/// What `QUOTIENT` takes, to divide a narrow index by `extent` with a product and a shift (Granlund
+/// and Montgomery, 1994). A GPU has no instruction that divides.
+pub(crate) fn divisor(extent: usize) -> usize {
+    let shift = extent.next_power_of_two().ilog2();
+    let multiplier = ((((1_u128 << shift) - extent as u128) << 32) / extent as u128) + 1;
+    (shift as usize) << 32 | multiplier as u32 as usize
+}
+
 /// The width of a kernel's index arithmetic. GPUs emulate the wide one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) enum Index {
@@ -92,6 +100,18 @@ impl Index {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_divisor_is_exact_for_every_narrow_index() {
+        let most = i32::MAX as usize;
+        for extent in (1..300).chain([65_535, 65_536, 65_537, (1 << 30) + 1, most - 1, most]) {
+            let (multiplier, shift) = (divisor(extent) as u32 as usize, divisor(extent) >> 32);
+            let last = most / extent * extent;
+            for n in [0, 1, extent - 1, extent, last - 1, last, most] {
+                assert_eq!((((n * multiplier) >> 32) + n) >> shift, n / extent, "{n} / {extent}");
+            }
+        }
+    }
 
     #[test]
     fn a_far_stride_or_a_vast_broadcast_needs_wide_indices() {

@@ -1,12 +1,14 @@
 //! One call from the host, which may queue several commands.
 
 use std::cell::Cell;
-use std::hash::Hash;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use opdock_plugin::abi::{OPDOCK_STATUS_DECLINED, OPDOCK_STATUS_OUT_OF_MEMORY};
 use opdock_plugin::{Context, Error, Result};
 use smallvec::SmallVec;
 
+use crate::cache::Built;
 use crate::memory::Place;
 use crate::source::Source;
 use crate::{Argument, Backend, Buffer, Capabilities, Gpu};
@@ -21,17 +23,45 @@ pub(crate) struct Submission<'a, B: Backend> {
 
 impl<'a, B: Backend> Submission<'a, B> {
     /// Runs `work`. Once it has queued a command, it can no longer promise that it wrote nothing.
+    ///
+    /// It runs again, with smaller blocks, if a kernel turns out to allow fewer threads. So it must
+    /// have all its kernels before it queues one that is not safe to repeat.
     pub(crate) fn run(
         gpu: &'a Gpu<B>,
         context: &'a Context<'a, Buffer<B::Memory>>,
-        work: impl FnOnce(&Self) -> Result<()>,
+        work: impl Fn(&Self) -> Result<()>,
     ) -> Result<()> {
         let submission = Self { gpu, context, may_have_written: Cell::new(false) };
-        work(&submission).map_err(|error| {
-            let promises = [OPDOCK_STATUS_DECLINED, OPDOCK_STATUS_OUT_OF_MEMORY];
-            let broken = submission.may_have_written.get() && promises.contains(&error.status());
-            if broken { Error::failed(error) } else { error }
-        })
+        loop {
+            let most_threads = submission.most_threads();
+            let Err(error) = work(&submission) else { return Ok(()) };
+            if submission.most_threads() == most_threads {
+                let promises = [OPDOCK_STATUS_DECLINED, OPDOCK_STATUS_OUT_OF_MEMORY];
+                let broken =
+                    submission.may_have_written.get() && promises.contains(&error.status());
+                return Err(if broken { Error::failed(error) } else { error });
+            }
+            log::info!("{error}, so blocks are smaller from now on");
+        }
+    }
+
+    /// The most threads that a block may have, a power of two.
+    pub(crate) fn most_threads(&self) -> usize {
+        self.gpu.most_threads.load(Ordering::Relaxed)
+    }
+
+    /// Fails if the device cannot run a kernel's blocks, and then lowers the limit for all.
+    pub(crate) fn check_fit(&self, built: &Built<B>) -> Result<()> {
+        let Built { entry, threads, most_threads, .. } = *built;
+        if threads <= most_threads {
+            return Ok(());
+        }
+        self.gpu.most_threads.fetch_min(1 << most_threads.max(1).ilog2(), Ordering::Relaxed);
+        Err(Error::failed(format!("the device runs {entry} on {most_threads} threads at most")))
+    }
+
+    pub(crate) fn backend(&self) -> &'a B {
+        &self.gpu.backend
     }
 
     /// Notes that the commands so far wrote only scratch memory, so the host may still try again.
@@ -80,27 +110,27 @@ impl<'a, B: Backend> Submission<'a, B> {
         let word = |word: usize| Argument::Word(word as i64);
         let tensors = places.iter().flat_map(|at| [Argument::Memory(at.memory), word(at.offset)]);
         let arguments: Arguments<'_, _> = tensors.chain(words.iter().copied().map(word)).collect();
-        self.launch_keyed(source, || Ok(source.clone()), blocks, &arguments)
+        let built = self.gpu.cache.get(source, || Ok(source.clone()))?;
+        self.check_fit(&built)?;
+        self.enqueue(&built, blocks, &arguments)
     }
 
-    /// Queues the kernel that `key` stands for, whose `source` is needed only to build it.
-    pub(crate) fn launch_keyed(
+    /// Queues a kernel that [fits](Self::check_fit).
+    pub(crate) fn enqueue(
         &self,
-        key: &impl Hash,
-        source: impl FnOnce() -> Result<Source>,
+        built: &Arc<Built<B>>,
         blocks: usize,
         arguments: &[Argument<'_, B::Memory>],
     ) -> Result<()> {
         if i32::try_from(blocks).is_err() {
             return Err(Error::declined(format!("{blocks} blocks are more than a grid holds")));
         }
-        let Gpu { backend, cache, capabilities, queue, .. } = self.gpu;
-        let built = cache.get(backend, capabilities, key, source)?;
+        let Gpu { backend, queue, .. } = self.gpu;
         // SAFETY: each caller passes what its kernel's text declares, made from views that the host
         // has checked against their buffers. Kernels check the indices that they read.
         let command = unsafe { backend.launch(&built.kernel, blocks, built.threads, arguments) }?;
         log::debug!("enqueued {} on {blocks} blocks of {}", built.entry, built.threads);
         self.may_have_written.set(true);
-        queue.push(backend, self.context.submission(), command, Some(built.kernel))
+        queue.push(backend, self.context.submission(), command, Some(built.clone()))
     }
 }

@@ -1,29 +1,37 @@
 //! Memory, compilation and launches on one OpenCL queue.
 
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ocl::core::{
     self, ArgVal, CommandExecutionStatus, CommandQueue, CommandQueueProperties, Context,
-    ContextProperties, DeviceId, Event, Mem, MemFlags, ProfilingInfo, Program, ProgramInfo,
-    ProgramInfoResult,
+    ContextProperties, DeviceId, Event, KernelWorkGroupInfo, KernelWorkGroupInfoResult, Mem,
+    MemFlags, OclPrm, ProfilingInfo, Program, ProgramInfo, ProgramInfoResult,
 };
 use opdock_gpu::{Argument, Backend, Capabilities};
 use opdock_plugin::{DeviceInfo, Error, Options, Result};
 use parking_lot::Mutex;
 
 use crate::devices;
-use crate::status::convert;
+use crate::status::{after_queueing, convert};
 
 /// The queue is in order, so no command waits for an event.
-const NO_WAIT: Option<&Event> = None;
-const NO_EVENT: Option<&mut Event> = None;
+pub(crate) const NO_WAIT: Option<&Event> = None;
+pub(crate) const NO_EVENT: Option<&mut Event> = None;
+
+/// The most bytes of uploads that wait in buffers of their own for their turn in the queue.
+const MOST_STAGED_BYTES: usize = 64 << 20;
 
 pub(crate) struct OpenCl {
-    queue: CommandQueue,
-    context: Context,
+    pub(crate) queue: CommandQueue,
+    /// Maps pinned memory, which in the other queue would wait for all its work.
+    pub(crate) mapping_queue: CommandQueue,
+    pub(crate) context: Context,
     device: DeviceId,
-    build_options: &'static CStr,
+    build_options: CString,
+    /// Of uploads since the queue was last seen to be empty.
+    staged_bytes: AtomicUsize,
     profiling: bool,
 }
 
@@ -41,19 +49,35 @@ pub(crate) struct Command {
 impl OpenCl {
     fn build(&self, entry: &str, program: core::Result<Program>) -> Result<Kernel> {
         let program = program.map_err(convert)?;
-        let options = self.build_options.into();
-        core::build_program(&program, Some(&[self.device]), &options, None, None)
+        core::build_program(&program, Some(&[self.device]), &self.build_options, None, None)
             .map_err(convert)?;
         let handle = core::create_kernel(&program, entry).map_err(convert)?;
         Ok(Kernel { handle: Mutex::new(handle), program })
     }
 
     /// Starts a command, which a driver may otherwise hold back until the host waits.
-    fn submit(&self, event: Event, table: Option<Mem>) -> Result<Command> {
-        // The command is queued, so this error must not promise that nothing was written.
-        core::flush(&self.queue).map_err(|error| Error::failed(convert(error)))?;
+    pub(crate) fn submit(&self, event: Event, table: Option<Mem>) -> Result<Command> {
+        core::flush(&self.queue).map_err(after_queueing)?;
         Ok(Command { event, _table: table })
     }
+
+    /// A buffer that holds a copy of `content` at once, whatever is in the queue.
+    fn holding<T: OclPrm>(&self, content: &[T]) -> Result<Mem> {
+        let flags = MemFlags::READ_ONLY | MemFlags::COPY_HOST_PTR;
+        // SAFETY: the content is copied before the call returns.
+        unsafe { core::create_buffer(&self.context, flags, content.len(), Some(content)) }
+            .map_err(convert)
+    }
+}
+
+/// Whether it has ended well or badly. A failed command's status is one that `ocl` takes for an error.
+pub(crate) fn has_ended(event: &Event) -> bool {
+    matches!(core::event_status(event), Ok(CommandExecutionStatus::Complete) | Err(_))
+}
+
+/// In nanoseconds on the device's clock.
+pub(crate) fn time(event: &Event, moment: ProfilingInfo) -> Result<u64> {
+    core::get_event_profiling_info(event, moment).and_then(|it| it.time()).map_err(convert)
 }
 
 impl Backend for OpenCl {
@@ -76,12 +100,16 @@ impl Backend for OpenCl {
         let properties = ContextProperties::new().platform(device.platform);
         let context = core::create_context(Some(&properties), &[device.id], None, None);
         let context = context.map_err(convert)?;
-        let flags = options.profiling.then_some(CommandQueueProperties::PROFILING_ENABLE);
+        // An application may ask for a timed event at any point.
+        let timed = Some(CommandQueueProperties::PROFILING_ENABLE);
+        let queue = |flags| core::create_command_queue(&context, device.id, flags).map_err(convert);
         let backend = Self {
-            queue: core::create_command_queue(&context, device.id, flags).map_err(convert)?,
+            queue: queue(timed)?,
+            mapping_queue: queue(None)?,
+            staged_bytes: AtomicUsize::new(0),
             context,
             device: device.id,
-            build_options: device.build_options(),
+            build_options: CString::new(device.build_options())?,
             profiling: options.profiling,
         };
         Ok((backend, device.capabilities()))
@@ -104,19 +132,29 @@ impl Backend for OpenCl {
     }
 
     fn upload(&self, memory: &Mem, offset: usize, source: &[u8]) -> Result<()> {
+        let staged = self.staged_bytes.fetch_add(source.len(), Ordering::Relaxed) + source.len();
+        // OpenCL keeps the buffer until the copy has run. With no room for one, the caller waits.
+        if staged <= MOST_STAGED_BYTES
+            && let Ok(buffer) = self.holding(source)
+        {
+            return self.copy((memory, offset), (&buffer, 0), source.len()).map(drop);
+        }
+        log::debug!("waited to write {} bytes", source.len());
+        self.staged_bytes.store(0, Ordering::Relaxed);
         // SAFETY: the call blocks until it has read the source.
         unsafe {
             core::enqueue_write_buffer(&self.queue, memory, true, offset, source, NO_WAIT, NO_EVENT)
         }
-        .map_err(convert)
+        .map_err(after_queueing)
     }
 
     fn download(&self, memory: &Mem, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.staged_bytes.store(0, Ordering::Relaxed);
         // SAFETY: the call blocks until it has filled the target.
         unsafe {
             core::enqueue_read_buffer(&self.queue, memory, true, offset, target, NO_WAIT, NO_EVENT)
         }
-        .map_err(convert)
+        .map_err(after_queueing)
     }
 
     fn copy(
@@ -152,6 +190,14 @@ impl Backend for OpenCl {
         )
     }
 
+    fn max_threads(&self, kernel: &Kernel) -> usize {
+        let (handle, key) = (kernel.handle.lock(), KernelWorkGroupInfo::WorkGroupSize);
+        match core::get_kernel_work_group_info(&handle, self.device, key) {
+            Ok(KernelWorkGroupInfoResult::WorkGroupSize(threads)) => threads,
+            _ => usize::MAX,
+        }
+    }
+
     unsafe fn launch(
         &self,
         kernel: &Kernel,
@@ -165,14 +211,7 @@ impl Backend for OpenCl {
             let value = match argument {
                 Argument::Memory(memory) => ArgVal::mem(memory),
                 Argument::Word(word) => ArgVal::scalar(word),
-                Argument::Table(words) => {
-                    let flags = MemFlags::READ_ONLY | MemFlags::COPY_HOST_PTR;
-                    // SAFETY: the words are copied before the call returns.
-                    let copy = unsafe {
-                        core::create_buffer(&self.context, flags, words.len(), Some(words))
-                    };
-                    ArgVal::mem(table.insert(copy.map_err(convert)?))
-                }
+                Argument::Table(words) => ArgVal::mem(table.insert(self.holding(words)?)),
             };
             core::set_kernel_arg(&handle, index, value).map_err(convert)?;
         }
@@ -196,20 +235,22 @@ impl Backend for OpenCl {
     }
 
     fn finish(&self) -> Result<()> {
-        core::finish(&self.queue).map_err(convert)
+        self.staged_bytes.store(0, Ordering::Relaxed);
+        core::finish(&self.queue).map_err(after_queueing)
+    }
+
+    fn has_ended(&self, command: &Command) -> bool {
+        has_ended(&command.event)
     }
 
     fn outcome(&self, Command { event, .. }: Command) -> Result<Duration> {
-        // A failed command has a negative status, which `ocl` does not pass on.
         if !matches!(core::event_status(&event), Ok(CommandExecutionStatus::Complete)) {
             return Err(Error::failed("an OpenCL command ended abnormally"));
         }
         if !self.profiling {
             return Ok(Duration::ZERO);
         }
-        let time = |moment| core::get_event_profiling_info(&event, moment)?.time();
-        let start = time(ProfilingInfo::Start).map_err(convert)?;
-        let end = time(ProfilingInfo::End).map_err(convert)?;
+        let (start, end) = (time(&event, ProfilingInfo::Start)?, time(&event, ProfilingInfo::End)?);
         Ok(Duration::from_nanos(end.saturating_sub(start)))
     }
 }

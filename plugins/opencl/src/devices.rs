@@ -77,16 +77,17 @@ impl Device {
         } else if (self.number(ffi::CL_DEVICE_ENDIAN_LITTLE) != 0) != cfg!(target_endian = "little")
         {
             Some("its byte order is not this machine's")
+        } else if self.platform_name() == "rusticl" && self.driver_release() < 23 {
+            Some("Rusticl before Mesa 23 cannot run the kernels. Mesa 25 can")
         } else {
             None
         }
     }
 
-    pub(crate) fn build_options(&self) -> &'static std::ffi::CStr {
-        match self.divides_exactly() {
-            true => c"-cl-std=CL1.2 -w -cl-fp32-correctly-rounded-divide-sqrt",
-            false => c"-cl-std=CL1.2 -w",
-        }
+    pub(crate) fn build_options(&self) -> String {
+        let language = if self.shuffles() { "3.0" } else { "1.2" };
+        let exact = self.divides_exactly().then_some(" -cl-fp32-correctly-rounded-divide-sqrt");
+        format!("-cl-std=CL{language} -w{}", exact.unwrap_or_default())
     }
 
     pub(crate) fn capabilities(&self) -> Capabilities {
@@ -94,9 +95,10 @@ impl Device {
         let identity = format!("{:?} {:?}", keys.map(|key| self.text(key)), self.build_options());
         let atomics_64 = self.has("cl_khr_int64_base_atomics");
         let dialect = format!(
-            "#define HAS_ATOMICS_64 {}\n#define DIVIDES_EXACTLY {}\n{DIALECT}",
+            "#define HAS_ATOMICS_64 {}\n#define DIVIDES_EXACTLY {}\n#define SHUFFLES {}\n{DIALECT}",
             u8::from(atomics_64),
             u8::from(self.divides_exactly()),
+            u8::from(self.shuffles()),
         );
         let mut device = Capabilities::new(identity, dialect);
         device.compute_units = self.number(ffi::CL_DEVICE_MAX_COMPUTE_UNITS) as usize;
@@ -105,11 +107,25 @@ impl Device {
         device.prefers_serial = kind == ffi::CL_DEVICE_TYPE_CPU;
         device.f64 = self.has("cl_khr_fp64");
         device.atomics_64 = atomics_64;
+        device.shared_bytes = (self.number(ffi::CL_DEVICE_LOCAL_MEM_SIZE) as usize).max(16 << 10);
+        // Oclgrind's simulator is not made for a second thread.
+        device.compiles_concurrently = self.platform_name() != "Oclgrind";
         // Oclgrind could not see a stray access that stays within a slab.
         if self.platform_name() == "Oclgrind" {
             device.slab_bytes = 0;
         }
         device
+    }
+
+    /// Whether the threads of a sub-group can trade values.
+    fn shuffles(&self) -> bool {
+        self.has("cl_khr_subgroup_shuffle")
+            && self.text(ffi::CL_DEVICE_VERSION).starts_with("OpenCL 3")
+    }
+
+    fn driver_release(&self) -> u32 {
+        let version = self.text(ffi::CL_DRIVER_VERSION);
+        version.split('.').next().and_then(|major| major.parse().ok()).unwrap_or(u32::MAX)
     }
 
     fn divides_exactly(&self) -> bool {

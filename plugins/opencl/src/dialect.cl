@@ -56,6 +56,11 @@ FUNCTION u16 f32_to_f16(float x) {
 #define mul_high_u64(a, b) mul_hi(a, b)
 #define count_ones(x) popcount(x)
 
+#if SHUFFLES
+#define WARP get_max_sub_group_size()
+#define shuffle_xor_u32(x, mask) sub_group_shuffle_xor(x, mask)
+#endif
+
 #define shared_add(p, x) atomic_add(p, x)
 #define shared_or(p, x) atomic_or(p, x)
 #define compare_and_swap_u32(p, expected, desired) atomic_cmpxchg(p, expected, desired)

@@ -2,6 +2,7 @@
 
 mod backend;
 mod devices;
+mod events;
 mod loader;
 mod status;
 
@@ -9,5 +10,5 @@ use opdock_gpu::Gpu;
 
 opdock_plugin::export_driver!(
     "opencl",
-    Gpu<backend::OpenCl>: Synchronize + DeviceCopy + Timing + Kernels + Programs
+    Gpu<backend::OpenCl>: Synchronize + DeviceCopy + Timing + Kernels + Programs + Events + PinnedMemory
 );

@@ -2,6 +2,7 @@
 
 use ocl::core::{Error as ClError, Status};
 use opdock_plugin::Error;
+use opdock_plugin::abi::OPDOCK_STATUS_DEVICE_LOST;
 
 /// Gives the cause alone, where `ocl` prints a banner.
 pub(crate) fn convert(error: ClError) -> Error {
@@ -18,6 +19,7 @@ pub(crate) fn convert(error: ClError) -> Error {
     match status {
         Status::CL_MEM_OBJECT_ALLOCATION_FAILURE
         | Status::CL_INVALID_BUFFER_SIZE
+        | Status::CL_OUT_OF_RESOURCES
         | Status::CL_OUT_OF_HOST_MEMORY => Error::out_of_memory(cause),
         // Our handles are valid, so a driver that disowns them has been reset.
         Status::CL_DEVICE_NOT_AVAILABLE
@@ -25,4 +27,11 @@ pub(crate) fn convert(error: ClError) -> Error {
         | Status::CL_INVALID_COMMAND_QUEUE => Error::device_lost(cause),
         _ => Error::failed(cause),
     }
+}
+
+/// For a call that comes after work was queued. Its error may be that work's, so it must not promise
+/// that nothing was written: NVIDIA reports a kernel's fault as `CL_OUT_OF_RESOURCES`.
+pub(crate) fn after_queueing(error: ClError) -> Error {
+    let error = convert(error);
+    if error.status() == OPDOCK_STATUS_DEVICE_LOST { error } else { Error::failed(error) }
 }

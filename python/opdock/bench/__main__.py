@@ -18,10 +18,11 @@ from pathlib import Path
 
 import torch
 
+from .. import _nvidia
 from ._calls import CALLS
 from ._report import Report, Result
 from ._sides import WORKLOADS, Peer, Side, ThroughPyTorch, ThroughRust, Timing
-from ._worker import Failure, Worker, share_nvidia_libraries
+from ._worker import Failure, Worker
 from ._workload import SIZES
 
 # For each kind of peer, the sizes that suit it. Only those have targets.
@@ -146,7 +147,7 @@ def main() -> int:
         if options.list:
             show("\n".join(names))
             return 0
-        share_nvidia_libraries()
+        _nvidia.share()
         report = measure(options, names)
     except Unusable as error:
         print(f"error: {error}", file=sys.stderr)

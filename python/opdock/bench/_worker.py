@@ -1,15 +1,11 @@
 """Runs each side in a process of its own, where a crash costs one workload."""
 
 import multiprocessing
-import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
-
-import torch
 
 T = TypeVar("T")
 
@@ -44,11 +40,3 @@ class Worker:
         if self._process is not None:
             self._process.shutdown(cancel_futures=True)
         self._process = None
-
-
-def share_nvidia_libraries() -> None:
-    """Lets the CUDA driver in a new process find the NVRTC and cuBLAS that came with PyTorch."""
-    wheels = Path(torch.__file__).parents[1] / "nvidia"
-    libraries = [*wheels.glob("*/lib/libnvrtc.so*"), *wheels.glob("*/lib/libcublas.so*")]
-    folders = [os.environ.get("LD_LIBRARY_PATH"), *sorted({str(lib.parent) for lib in libraries})]
-    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))

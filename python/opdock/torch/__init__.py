@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from .. import _native
+from .. import _native, _nvidia
 from . import (
     _attention,
     _autocast,
@@ -22,6 +22,7 @@ from . import (
     _recurrent,
     _register,
     _runtime,
+    _solve,
     _strides,
     _vision,
 )
@@ -30,7 +31,7 @@ from ._libraries import adapt as _adapt
 __all__ = ["adapt_libraries", "device", "load"]
 
 _BUNDLED = Path(__file__).parents[1] / "plugins"
-_KERNELS = (_attention, _register, _strides, _memory, _recurrent, _vision)
+_KERNELS = (_attention, _solve, _register, _strides, _memory, _recurrent, _vision)
 _installing = threading.Lock()
 
 
@@ -52,6 +53,8 @@ def device(name: str = "cpu") -> torch.device:
     driver = name.partition(":")[0]
     if driver in ("opencl", "cuda") and driver not in _native.drivers():
         _native.load(_BUNDLED / f"libopdock_{driver}.so")
+    if driver == "cuda":
+        _nvidia.load()
     index = _native.open(name)
     _take_slot()
     return torch.device("opdock", index)
@@ -70,5 +73,8 @@ def adapt_libraries() -> None:
 
 # PyTorch differentiates on one accelerator only, and the one in the slot comes first. So beside a
 # GPU of PyTorch's own, the slot stays free until a device is opened.
-if torch._C._get_privateuse1_backend_name() != "privateuseone" or not torch.accelerator.is_available():
+if (
+    torch._C._get_privateuse1_backend_name() != "privateuseone"
+    or not torch.accelerator.is_available()
+):
     _take_slot()

@@ -18,7 +18,9 @@ from ._dispatch import Arguments, Keywords, aten, kernel_of, register
 from ._register import define
 
 _ATTENTION = aten.scaled_dot_product_attention.default
-_parts = _strides.corrected(_ATTENTION, kernel_of(_ATTENTION, DispatchKey.CompositeImplicitAutograd))
+_parts = _strides.corrected(
+    _ATTENTION, kernel_of(_ATTENTION, DispatchKey.CompositeImplicitAutograd)
+)
 
 
 class _Options(NamedTuple):

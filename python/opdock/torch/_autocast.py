@@ -35,6 +35,8 @@ _POLICIES = {
         sum.dim_IntList tan triplet_margin_loss upsample_bicubic2d upsample_bilinear2d
         upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d
         upsample_trilinear3d
+        cumprod.dimname cumsum.dimname log_softmax.Dimname norm.names_ScalarOpt_dim prod.dim_Dimname
+        softmax.Dimname sum.dim_DimnameList
     """,
     Role.AUTOCAST_WIDEST: """
         addcdiv addcmul atan2 bilinear cross dot grid_sampler index_put scatter_add tensordot vdot

@@ -34,7 +34,9 @@ def _fake(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     device = next((own.device for own in tensors(list(given.values()))), given.get("device"))
     with _disable_current_modes():
         outlined = {
-            name: torch.device("meta") if isinstance(own, torch.device) else map_tensors(outline, own)
+            name: torch.device("meta")
+            if isinstance(own, torch.device)
+            else map_tensors(outline, own)
             for name, own in given.items()
         }
         results = kernel_of(op, DispatchKey.PrivateUse1)(**outlined)
@@ -51,7 +53,7 @@ def define_new() -> None:
             torch.library.define(name, schema.removeprefix(name))
         op = find(name)
         assert op is not None
-        # A plugin that is loaded again brings its operators anew.
+        # A plugin that replaces another brings its operators anew.
         bind(name, op, partial(_refuse, op))
         if name not in _schemas:
             torch.library.register_fake(op, partial(_fake, op))

@@ -38,7 +38,9 @@ def register(op: OpOverload, kernel: Function, key: str = "PrivateUse1") -> None
 def wrap(owner: Any, name: str, wrapper: Function) -> None:
     """Replaces a function of a module or a class with `wrapper`, which is given it first."""
     original = getattr(owner, name)
-    setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))
+    setattr(
+        owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+    )
 
 
 def find(name: str) -> OpOverload | None:

@@ -2,6 +2,8 @@
 
 import threading
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -19,8 +21,8 @@ from ._dispatch import (
     Keywords,
     aten,
     by_name,
-    kernel_of,
     has_kernel,
+    kernel_of,
     map_tensors,
     name_of,
     on_opdock,
@@ -45,6 +47,15 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+@contextmanager
+def _decomposing(op: OpOverload) -> Iterator[None]:
+    _thread.decomposing.add(op)
+    try:
+        yield
+    finally:
+        _thread.decomposing.remove(op)
 
 
 def _is_movable(name: str, tensor: Tensor) -> bool:
@@ -105,17 +116,15 @@ def _decompose(op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
     definition = STAND_INS.get(op) or decomposition_table.get(op)
     if definition is None or op in _thread.decomposing:
         return _UNDEFINED
-    _thread.decomposing.add(op)
     try:
-        result = definition(*args, **kwargs)
+        with _decomposing(op):
+            result = definition(*args, **kwargs)
     except Exception as error:
         # An update may have begun, and the CPU would apply it again.
         if op._schema.is_mutable or not _is_refusal(error):
             raise
         reason = f"its decomposition raised {error!r}"
         return Refusal(reason, invalid=not isinstance(error, NotImplementedError))
-    finally:
-        _thread.decomposing.remove(op)
     if result is NotImplemented:
         return _UNDEFINED
     _stats.count(name_of(op), "composite")
@@ -171,14 +180,15 @@ def _through_functional(
 ) -> Any:
     kwargs = dict(kwargs)
     outs = [kwargs.pop(name) for name in returned_arguments(op) if name in kwargs]
-    if not outs or not all(map(on_opdock, outs)):
+    if not outs or not all(map(on_opdock, outs)) or op in _thread.decomposing:
         return _UNDEFINED
     for name in (option.name for option in functional._schema.arguments if option.kwarg_only):
         if name in ("dtype", "device") and kwargs.get(name) is None:
             kwargs[name] = getattr(outs[0], name)
     # PyTorch's own composite for the functional form would call `op` again.
     if name_of(functional) in _stats.kernels:
-        result = _in_the_table(functional, by_name(functional, args, kwargs))
+        with _decomposing(op):
+            result = _in_the_table(functional, by_name(functional, args, kwargs))
     elif isinstance(result := _decompose(functional, args, kwargs), Refusal):
         return result
     for out, own in zip(outs, tensors(result), strict=True):

@@ -46,7 +46,9 @@ class _Uploading:
         return {name: self.get_tensor(name) for name in self._inner.offset_keys()}
 
 
-def _safe_open(original: Function, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+def _safe_open(
+    original: Function, filename: Any, framework: str, device: Any = "cpu", **options: Any
+) -> Any:
     if not str(device).startswith("opdock"):
         return original(filename, framework, device, **options)
     return _Uploading(original(filename, framework, "cpu", **options), torch.device(device))

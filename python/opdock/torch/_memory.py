@@ -60,7 +60,10 @@ def _resize(tensor: Tensor, size: list[int], *, memory_format: Any = None) -> Te
     storage = tensor.untyped_storage()
     before = storage.nbytes() // tensor.element_size()
     _set(tensor, storage, int(tensor.storage_offset()), size, list(wanted.stride()))
-    if torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory():
+    if (
+        torch.are_deterministic_algorithms_enabled()
+        and torch._C._get_deterministic_fill_uninitialized_memory()
+    ):
         grown = storage.nbytes() // tensor.element_size() - before
         _runtime.fill_new(tensor.as_strided([grown], [1], before))
     return tensor

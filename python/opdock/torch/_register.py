@@ -67,7 +67,7 @@ def install() -> None:
     for name, _ in _native.operators():
         op = None if "::" in name else find(name)
         # Views stay in PyTorch, and copies are in `_memory`.
-        if op is None or op.is_view or name in ("clone", "copy_"):
+        if op is None or op.is_view or name in ("clone", "copy_") or has_kernel(op, "PrivateUse1"):
             continue
         for own in (op, *filter(None, map(find, _OTHER_OVERLOADS.get(name, [])))):
             bind(name, own)

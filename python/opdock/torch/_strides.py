@@ -20,9 +20,9 @@ from ._dispatch import (
     Keywords,
     aten,
     by_name,
-    kernel_of,
     cpu_kernel,
     has_kernel,
+    kernel_of,
     register,
 )
 

@@ -1,5 +1,7 @@
 //! cuBLAS's batched product, as its manual defines it: column-major, with checked leading dimensions.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use half::{bf16, f16};
 
 use crate::gpu::{Gpu, Status, current};
@@ -14,6 +16,8 @@ const R_16BF: u32 = 14;
 const COMPUTE_32F: u32 = 68;
 const COMPUTE_64F: u32 = 70;
 const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
+
+pub(crate) static FAILS_TO_START: AtomicBool = AtomicBool::new(false);
 
 #[derive(Clone, Copy, Default)]
 struct Handle {
@@ -88,6 +92,9 @@ export! {
     }
 
     fn cublasCreate_v2(handle: *mut usize) {
+        if FAILS_TO_START.swap(false, Ordering::Relaxed) {
+            return Err(NOT_INITIALIZED);
+        }
         *handle = current(|gpu| Ok(gpu.add(Handle::default()))).or(Err(NOT_INITIALIZED))?;
         Ok(())
     }
@@ -112,14 +119,14 @@ export! {
         a: usize, data_a: u32, leading_a: i32, stride_a: i64,
         b: usize, data_b: u32, leading_b: i32, stride_b: i64,
         beta: usize,
-        c: usize, data: u32, leading_c: i32, stride_c: i64,
+        c: usize, data_c: u32, leading_c: i32, stride_c: i64,
         batches: i32,
         compute: u32,
         _algorithm: i32,
     ) {
         let Handle { stream, math_mode } = with_handle(handle, |handle| *handle)?;
         // Whatever would let the real library lose precision, as TF32 does, is refused.
-        let factors = match (data, compute, math_mode) {
+        let factors = match (data_a, compute, math_mode) {
             (R_64F, COMPUTE_64F, DISALLOW_REDUCED_PRECISION_REDUCTION) => {
                 [alpha, beta].map(|factor| *(factor as *const f64))
             }
@@ -128,21 +135,24 @@ export! {
             }
             _ => return Err(INVALID_VALUE),
         };
-        let matrices = |address, operation: u32, leading, stride| {
+        let matrices = |address, data, operation: u32, leading, stride| {
             Matrices { address, data, transposed: operation != 0, leading, stride }
         };
-        let a = matrices(a, operation_a, leading_a, stride_a);
-        let b = matrices(b, operation_b, leading_b, stride_b);
-        let c = matrices(c, 0, leading_c, stride_c);
+        let a = matrices(a, data_a, operation_a, leading_a, stride_a);
+        let b = matrices(b, data_b, operation_b, leading_b, stride_b);
+        let c = matrices(c, data_c, 0, leading_c, stride_c);
         let shaped = a.can_be(m, k) && b.can_be(k, n) && c.can_be(m, n);
-        if !shaped || [data_a, data_b] != [data; 2] || factors != [1.0, 0.0] {
+        let typed = data_a == data_b && (data_c == data_a || data_c == R_32F && data_a != R_64F);
+        if !shaped || !typed || ![[1.0, 0.0], [1.0, 1.0]].contains(&factors) {
             return Err(INVALID_VALUE);
         }
         let multiply = move |gpu: &mut Gpu| {
             for (batch, column) in (0..batches).flat_map(|batch| (0..n).map(move |j| (batch, j))) {
                 for row in 0..m {
                     let term = |i| Ok(a.read(gpu, [batch, row, i])? * b.read(gpu, [batch, i, column])?);
-                    c.write(gpu, [batch, row, column], (0..k).map(term).sum::<Status<f64>>()?)?;
+                    let at = [batch, row, column];
+                    let before = if factors[1] == 0.0 { 0.0 } else { c.read(gpu, at)? };
+                    c.write(gpu, at, before + (0..k).map(term).sum::<Status<f64>>()?)?;
                 }
             }
             Ok(())

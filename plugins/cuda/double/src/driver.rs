@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use crate::gpu::{
-    CONTEXTS, GPUS, Gpu, INVALID_CONTEXT, INVALID_VALUE, Status, Stream, TOTAL_MEMORY, current,
+    CONTEXTS, GPUS, Gpu, INVALID_CONTEXT, INVALID_HANDLE, INVALID_VALUE, Status, Stream,
+    TOTAL_MEMORY, current,
 };
 
 const NOT_INITIALIZED: u32 = 3;
@@ -16,11 +17,26 @@ const NOT_READY: u32 = 600;
 const MULTIPROCESSOR_COUNT: u32 = 16;
 const COMPUTE_CAPABILITY_MAJOR: u32 = 75;
 const COMPUTE_CAPABILITY_MINOR: u32 = 76;
+const MEMORY_POOLS_SUPPORTED: u32 = 115;
+
+const DISABLE_TIMING: u32 = 2;
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 
-/// When its stream came to it.
-struct Event(Option<Instant>);
+struct Event {
+    is_timed: bool,
+    stream: usize,
+    /// When its stream came to it.
+    reached: Option<Instant>,
+    /// It has been asked after. The next time, the stream runs up to it, so that polling ends.
+    is_polled: bool,
+}
+
+/// Runs its stream's work up to an event, and no further.
+fn reach(gpu: &mut Gpu, event: usize) -> Status {
+    let stream = gpu.get::<Event>(event)?.stream;
+    gpu.run_until(stream, |gpu| gpu.get::<Event>(event).is_ok_and(|it| it.reached.is_some()))
+}
 
 fn on_device<T>(device: i32, act: impl FnOnce(&mut Gpu) -> Status<T>) -> Status<T> {
     if !STARTED.load(Ordering::Relaxed) {
@@ -88,6 +104,7 @@ export! {
             MULTIPROCESSOR_COUNT => Ok(4),
             COMPUTE_CAPABILITY_MAJOR => Ok(gpu.architecture / 10),
             COMPUTE_CAPABILITY_MINOR => Ok(gpu.architecture % 10),
+            MEMORY_POOLS_SUPPORTED => Ok((gpu.architecture >= 80).into()),
             _ => Err(INVALID_VALUE),
         })?;
         Ok(())
@@ -146,6 +163,20 @@ export! {
         current(|gpu| gpu.free(address))
     }
 
+    fn cuMemAllocAsync(address: *mut usize, bytes: usize, stream: usize) {
+        *address = current(|gpu| gpu.get::<Stream>(stream).map(drop).and(gpu.allocate(bytes)))?;
+        Ok(())
+    }
+
+    fn cuMemFreeAsync(address: usize, stream: usize) {
+        current(|gpu| gpu.enqueue(stream, move |gpu| gpu.free(address)))
+    }
+
+    fn cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
+        (*free, *total) = (current(|gpu| Ok(gpu.free_bytes()))?, TOTAL_MEMORY);
+        Ok(())
+    }
+
     fn cuMemAllocHost_v2(address: *mut usize, bytes: usize) {
         current(|gpu| gpu.allocate(bytes)).map(|start| *address = start)
     }
@@ -166,23 +197,40 @@ export! {
         copy(target, source, bytes, stream, vec![target, source])
     }
 
-    fn cuEventCreate(event: *mut usize, _flags: u32) {
-        current(|gpu| Ok(gpu.add(Event(None)))).map(|handle| *event = handle)
+    fn cuEventCreate(event: *mut usize, flags: u32) {
+        let new = Event { is_timed: flags & DISABLE_TIMING == 0, stream: 0, reached: None, is_polled: false };
+        current(|gpu| Ok(gpu.add(new))).map(|handle| *event = handle)
     }
 
     fn cuEventRecord(event: usize, stream: usize) {
         current(|gpu| {
-            gpu.get::<Event>(event)?.0 = None;
+            let own = gpu.get::<Event>(event)?;
+            (own.stream, own.reached) = (stream, None);
             gpu.enqueue(stream, move |gpu| {
                 // An event may be destroyed while it is queued.
-                let _ = gpu.get::<Event>(event).map(|event| event.0 = Some(Instant::now()));
+                let _ = gpu.get::<Event>(event).map(|event| event.reached = Some(Instant::now()));
                 Ok(())
             })
         })
     }
 
+    fn cuEventQuery(event: usize) {
+        current(|gpu| {
+            let own = gpu.get::<Event>(event)?;
+            let may_run = std::mem::replace(&mut own.is_polled, true) || own.reached.is_some();
+            if may_run { reach(gpu, event) } else { Err(NOT_READY) }
+        })
+    }
+
+    fn cuEventSynchronize(event: usize) {
+        current(|gpu| reach(gpu, event))
+    }
+
     fn cuEventElapsedTime(milliseconds: *mut f32, start: usize, end: usize) {
-        let moment = |event| current(|gpu| gpu.get::<Event>(event)?.0.ok_or(NOT_READY));
+        let moment = |event| current(|gpu| match gpu.get::<Event>(event)? {
+            Event { is_timed: false, .. } => Err(INVALID_HANDLE),
+            Event { reached, .. } => reached.ok_or(NOT_READY),
+        });
         *milliseconds = (moment(end)? - moment(start)?).as_secs_f32() * 1e3;
         Ok(())
     }

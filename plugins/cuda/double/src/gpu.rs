@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ptr;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -49,7 +49,7 @@ pub(crate) struct Gpu {
 type Work = Box<dyn FnOnce(&mut Gpu) -> Status + Send>;
 
 #[derive(Default)]
-pub(crate) struct Stream(Vec<Work>);
+pub(crate) struct Stream(VecDeque<Work>);
 
 /// Acts on the GPU of this thread's current context.
 pub(crate) fn current<T>(act: impl FnOnce(&mut Gpu) -> Status<T>) -> Status<T> {
@@ -85,14 +85,24 @@ impl Gpu {
         stream: usize,
         work: impl FnOnce(&mut Self) -> Status + Send + 'static,
     ) -> Status {
-        self.get::<Stream>(stream)?.0.push(Box::new(work));
+        self.get::<Stream>(stream)?.0.push_back(Box::new(work));
         Ok(())
     }
 
-    /// Runs a stream's work. Only an illegal address keeps the rest from running.
     pub(crate) fn synchronize(&mut self, stream: usize) -> Status {
+        self.run_until(stream, |_| false)
+    }
+
+    /// Runs a stream's work. Of failures, only an illegal address keeps the rest from running.
+    pub(crate) fn run_until(
+        &mut self,
+        stream: usize,
+        is_done: impl Fn(&mut Self) -> bool,
+    ) -> Status {
         let mut first = Ok(());
-        for work in std::mem::take(&mut self.get::<Stream>(stream)?.0) {
+        while !is_done(self)
+            && let Some(work) = self.get::<Stream>(stream)?.0.pop_front()
+        {
             let status = self.next_failure.take().map_or_else(|| work(self), Err);
             if status == Err(ILLEGAL_ADDRESS) {
                 self.sticky = status.err();
@@ -103,12 +113,16 @@ impl Gpu {
         first
     }
 
+    pub(crate) fn free_bytes(&self) -> usize {
+        TOTAL_MEMORY - self.allocations.values().sum::<usize>()
+    }
+
     /// Memory whose start is garbage.
     pub(crate) fn allocate(&mut self, bytes: usize) -> Status<usize> {
         if bytes == 0 || bytes > isize::MAX as usize {
             return Err(INVALID_VALUE);
         }
-        if bytes > TOTAL_MEMORY - self.allocations.values().sum::<usize>() {
+        if bytes > self.free_bytes() {
             return Err(OUT_OF_MEMORY);
         }
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;

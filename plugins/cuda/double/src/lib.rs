@@ -2,12 +2,12 @@
 //! linked to it. Its numbers and signatures are those of NVIDIA's headers, and not `cudarc`'s.
 //!
 //! It is as unforgiving as the documentation allows. Queued work runs only when its stream is waited
-//! for, and reads host memory only then. Freeing waits for nothing. A handle is valid only while its
+//! for, and reads host memory only then. `cuMemFree` waits for nothing. A handle is valid only while its
 //! context is current. Releasing a context that still holds anything aborts the process.
 //!
 //! | Variable | Default | Meaning |
 //! | --- | --- | --- |
-//! | `CUDA_DOUBLE_GPUS` | `90` | Each GPU's architecture, separated by spaces. |
+//! | `CUDA_DOUBLE_GPUS` | `90` | Each GPU's architecture, separated by spaces. Those below 80 have no memory pool. |
 //! | `CUDA_DOUBLE_DRIVER` | `13` | The major release of the driver. |
 //! | `CUDA_DOUBLE_TOOLKIT` | `13` | The major release of NVRTC and cuBLAS. |
 //! | `CUDA_DOUBLE_CACHE` | none | The folder for what g++ compiles. |
@@ -53,6 +53,11 @@ export! {
     fn double_count_calls(function: *const c_char, count: *mut usize) {
         let function = CStr::from_ptr(function).to_string_lossy();
         *count = CALLS.lock().get(&*function).copied().unwrap_or(0);
+        Ok(())
+    }
+
+    fn double_fail_next_cublas_start() {
+        cublas::FAILS_TO_START.store(true, std::sync::atomic::Ordering::Relaxed);
         Ok(())
     }
 

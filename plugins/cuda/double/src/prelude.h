@@ -20,6 +20,17 @@ static void __syncthreads() {
     double_fiber = fiber;
 }
 
+// Every thread of a block makes the same shuffles, so two barriers can stand in for one.
+static unsigned __shfl_xor_sync(unsigned members, unsigned x, unsigned mask) {
+    static unsigned offered[1024];
+    if (members != 0xffffffffu || mask >= 32) __builtin_trap();
+    offered[threadIdx.x] = x;
+    __syncthreads();
+    x = offered[threadIdx.x ^ mask];
+    __syncthreads();
+    return x;
+}
+
 #define __cvta_global_to_generic(address) ((void*)(address))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, (float)(x))
 #define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))

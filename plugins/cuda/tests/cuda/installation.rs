@@ -35,6 +35,7 @@ fn it_takes_the_libraries_of_cuda_12_or_13() {
     let older = Machine { nvrtc: twelve, cublas: twelve, toolkit: "12", ..DOUBLE };
     let table = [
         (DOUBLE, "CUDA 13.0, NVRTC 13.0", "cublas"),
+        (Machine { nvrtc: Library::BehindAnOldOne, ..DOUBLE }, "CUDA 13.0, NVRTC 13.0", "cublas"),
         (older, "CUDA 13.0, NVRTC 12.0", "cublas"),
         (Machine { driver: "12", gpus: "70", ..older }, "CUDA 12.0, NVRTC 12.0", "cublas"),
         (Machine { cublas: Library::Missing, ..DOUBLE }, "CUDA 13.0, NVRTC 13.0", "tile64"),

@@ -3,7 +3,7 @@
 use opdock::optim::AdamW;
 use opdock::{DType, Device, Runtime, Scalar, Tensor, Value, foreach};
 
-use crate::machine::{DOUBLE, Machine, calls};
+use crate::machine::{DOUBLE, Machine, calls, fail_next_cublas_start};
 use crate::{gpu, matmul, runtime, vector};
 
 type Strides = [i64; 3];
@@ -58,12 +58,72 @@ fn the_tiles_take_what_cublas_cannot() {
 
 #[test]
 #[ignore = "needs g++"]
+fn cublas_is_tried_again_after_it_fails_to_start() {
+    DOUBLE.run(|| {
+        let device = gpu();
+        fail_next_cublas_start();
+        for products in [0, 1] {
+            check_product(&device, DType::F32, [3, 4, 5], [12, 4, 1], [20, 5, 1]);
+            assert_eq!(calls(c"cublasGemmStridedBatchedEx"), products);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn cublas_keeps_a_products_width_with_any_addend_and_output() {
+    use DType::{BF16, F32};
+    DOUBLE.run(|| {
+        let device = gpu();
+        // The dtypes of the addend and of `out`, the strides of `out`, and the kernels beside cuBLAS.
+        let table = [
+            (None, F32, [9, 3, 1], 0),
+            (Some(BF16), BF16, [20, 5, 1], 1),
+            (Some(BF16), F32, [9, 1, 3], 1),
+            (Some(F32), BF16, [9, 3, 1], 1),
+            (None, BF16, [18, 6, 2], 1),
+        ];
+        for case @ (addend, dtype, strides, kernels) in table {
+            let counts = || [c"cublasGemmStridedBatchedEx", c"cuLaunchKernel"].map(calls);
+            let before = counts();
+            let [actual, expected] =
+                [&device, &Runtime::new().device("reference").unwrap()].map(|it| {
+                    let numbers = |shape: &[i64], dtype, first: i64| {
+                        let all = Vec::from_iter(
+                            (first..)
+                                .take(shape.iter().product::<i64>() as usize)
+                                .map(Scalar::from),
+                        );
+                        Tensor::from_scalars(it, &all, shape, dtype).unwrap()
+                    };
+                    // The sums have more digits than bf16, and the addend cancels most of them.
+                    let (factor, storage) =
+                        (numbers(&[2, 3, 3], BF16, 15), numbers(&[40], dtype, 0));
+                    let addend =
+                        addend.map(|dtype| numbers(&[3], dtype, -900).expand(&[2, 3, 3]).unwrap());
+                    let out = storage.as_strided(&[2, 3, 3], &strides, 0).unwrap();
+                    let arguments = [
+                        (&factor).into(),
+                        factor.into(),
+                        addend.map_or(Value::None, Value::from),
+                        out.into(),
+                    ];
+                    it.call("core::matmul_add", &arguments).unwrap();
+                    storage.to_scalars().unwrap()
+                });
+            assert_eq!(actual, expected, "{case:?}");
+            assert_eq!(counts(), [before[0] + 1, before[1] + kernels], "{case:?}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs g++"]
 fn a_list_of_any_length_is_one_launch_that_does_not_wait() {
     DOUBLE.run(|| {
         let device = gpu();
-        // The table goes from the parameters to the ring, and then outgrows both that and its room.
-        for (length, tables, waits) in [(1, 0, 0), (4, 0, 0), (9, 2, 0), (300, 2, 0), (9000, 2, 3)]
-        {
+        // The table goes from the parameters to the ring, and then outgrows its room on the GPU.
+        for (length, tables) in [(1, 0), (4, 0), (9, 2), (300, 2), (9000, 2)] {
             let tensors: Vec<_> = (0..length).map(|n| vector(&device, &[n as f32, 1.0])).collect();
             device.synchronize().unwrap();
             let counts =
@@ -73,7 +133,7 @@ fn a_list_of_any_length_is_one_launch_that_does_not_wait() {
             foreach::add_(&tensors, 3).unwrap();
             device.synchronize().unwrap();
             let used = [0, 1, 2].map(|n| counts()[n] - before[n]);
-            assert_eq!(used, [2, tables, waits + 1], "{length} tensors");
+            assert_eq!(used, [2, tables, 1], "{length} tensors");
             for (n, tensor) in tensors.iter().enumerate() {
                 assert_eq!(tensor.to_vec::<f32>().unwrap(), [2.0 * n as f32 + 3.0, 5.0]);
             }
@@ -89,10 +149,12 @@ fn fused_adamw_spans_allocations_and_a_second_opening_compiles_nothing() {
         [(DOUBLE, c"nvrtcGetCUBIN"), (Machine { gpus: "130", ..DOUBLE }, c"nvrtcGetPTX")]
     {
         machine.run(|| {
-            let cache = tempfile::tempdir().unwrap();
+            let (cache, mut compiled) = (tempfile::tempdir().unwrap(), None);
             for _ in 0..2 {
                 let device = runtime(Runtime::builder().cache_folder(cache.path())).device("cuda");
                 let device = device.unwrap();
+                // This variant compiles each program at once, so no count depends on a thread's speed.
+                opdock::internal::testing::choose_variant(&device, "program", 2);
                 let ones = || [3, 1025, (1 << 20) + 1].map(|n| vector(&device, &vec![1.0; n]));
                 let (params, grads) = (ones(), ones());
                 let mut optimizer = AdamW::new(&params).unwrap();
@@ -105,7 +167,7 @@ fn fused_adamw_spans_allocations_and_a_second_opening_compiles_nothing() {
                 }
                 // One for the step counts, and one for the step.
                 assert_eq!(calls(c"cuLaunchKernel") - before, 2);
-                assert_eq!([calls(c"nvrtcCompileProgram"), calls(image)], [2, 2]);
+                assert_eq!(*compiled.get_or_insert(calls(image)), calls(c"nvrtcCompileProgram"));
             }
         });
     }

@@ -15,6 +15,8 @@ pub(crate) enum Library {
     Missing,
     /// The double, in a file whose name has that ending.
     Double(&'static str),
+    /// The double as `so.13`, behind a plain `so` that lacks its functions, as an old release does.
+    BehindAnOldOne,
     /// Whichever the dynamic loader finds.
     Real,
 }
@@ -81,6 +83,11 @@ impl Machine {
             match library {
                 Library::Real => continue,
                 Library::Double(end) => symlink(&double, folder.join(format!("lib{stem}.{end}"))),
+                Library::BehindAnOldOne => symlink(
+                    double.with_file_name("libopdock_cuda.so"),
+                    folder.join(format!("lib{stem}.so")),
+                )
+                .and_then(|()| symlink(&double, folder.join(format!("lib{stem}.so.13")))),
                 Library::Missing => Ok(()),
             }
             .unwrap();
@@ -102,6 +109,15 @@ pub(crate) fn calls(function: &CStr) -> usize {
         library.get::<Count>(c"double_count_calls").unwrap()(function.as_ptr(), &mut count);
     }
     count
+}
+
+/// Makes the next `cublasCreate` fail, as it does when memory is short.
+pub(crate) fn fail_next_cublas_start() {
+    type Fail = unsafe extern "C" fn() -> u32;
+    // SAFETY: that is the signature of the double's function.
+    unsafe {
+        cudarc::driver::sys::culib().get::<Fail>(c"double_fail_next_cublas_start").unwrap()()
+    };
 }
 
 /// Makes the next queued command of the first GPU fail, when its turn comes.

@@ -3,7 +3,7 @@
 
 use cudarc::driver::result::{ctx, primary_ctx};
 use cudarc::driver::sys::{self, CUresult};
-use opdock::{DType, Error, Runtime, Tensor};
+use opdock::{DType, Error, PinnedBuffer, Runtime, Tensor};
 
 use crate::machine::{DOUBLE, Machine, calls, fail_next_work};
 use crate::{gpu, matmul, runtime, vector};
@@ -12,9 +12,9 @@ use crate::{gpu, matmul, runtime, vector};
 fn an_upload_has_read_its_source_when_it_returns() {
     DOUBLE.run(|| {
         let device = gpu();
-        // Either side of the largest that is staged, and enough of them to lap the ring.
-        let sizes = [1, 255, 257, 1 << 20, (1 << 20) + 1, 999_999].repeat(4);
-        let mut source = vec![0; 2 << 20];
+        // Either side of a segment, and enough of them to lap the ring.
+        let sizes = [1, 255, 257, 4 << 20, (4 << 20) + 1, 999_999].repeat(4);
+        let mut source = vec![0; 5 << 20];
         let mut upload = |(value, &bytes): (u8, &usize)| {
             source.fill(value);
             Tensor::from_slice(&device, &source[..bytes], &[bytes as i64]).unwrap()
@@ -28,27 +28,31 @@ fn an_upload_has_read_its_source_when_it_returns() {
 }
 
 #[test]
-fn small_uploads_and_copies_do_not_wait() {
+fn uploads_and_copies_do_not_wait() {
     DOUBLE.run(|| {
         let device = gpu();
         let copy = vector(&device, &[1.0, 2.0]).duplicate().unwrap();
-        assert_eq!(calls(c"cuStreamSynchronize"), 0);
+        let _large = vector(&device, &vec![1.0; 5 << 20]);
+        assert_eq!([c"cuStreamSynchronize", c"cuEventSynchronize"].map(calls), [0, 0]);
         assert_eq!(copy.to_vec::<f32>().unwrap(), [1.0, 2.0]);
     });
 }
 
 #[test]
-fn memory_can_be_freed_with_work_in_flight() {
-    DOUBLE.run(|| {
-        let device = gpu();
-        let large = vector(&device, &[7.0; 8]).to_bytes().unwrap().repeat(1 << 18);
-        let large = Tensor::from_bytes(&device, &large, &[1 << 21], DType::F32).unwrap();
-        let copy = large.narrow(0, 5, 2).unwrap().duplicate().unwrap();
-        drop(large);
-        device.empty_pool();
-        assert_eq!(calls(c"cuMemFree_v2"), 1);
-        assert_eq!(copy.to_vec::<f32>().unwrap(), [7.0, 7.0]);
-    });
+fn memory_can_be_freed_with_work_in_flight_and_waits_only_with_no_pool() {
+    for (gpus, free, waits) in [("90", c"cuMemFreeAsync", 0), ("75", c"cuMemFree_v2", 1)] {
+        Machine { gpus, ..DOUBLE }.run(|| {
+            let device = gpu();
+            let large = vector(&device, &[7.0; 8]).to_bytes().unwrap().repeat(1 << 18);
+            let large = Tensor::from_bytes(&device, &large, &[1 << 21], DType::F32).unwrap();
+            let copy = large.narrow(0, 5, 2).unwrap().duplicate().unwrap();
+            let earlier = calls(c"cuStreamSynchronize");
+            drop(large);
+            device.empty_pool();
+            assert_eq!([free, c"cuStreamSynchronize"].map(calls), [1, earlier + waits]);
+            assert_eq!(copy.to_vec::<f32>().unwrap(), [7.0, 7.0]);
+        });
+    }
 }
 
 #[test]
@@ -89,7 +93,7 @@ fn any_thread_can_use_any_gpu_and_keeps_its_own_context() {
 #[test]
 fn a_failure_surfaces_at_the_next_synchronization_even_if_a_free_met_it() {
     for frees in [false, true] {
-        DOUBLE.run(|| {
+        Machine { gpus: "75", ..DOUBLE }.run(|| {
             let device = gpu();
             let source = vector(&device, &[1.0]);
             let large = Tensor::from_bytes(&device, &vec![0; 8 << 20], &[8 << 20], DType::U8);
@@ -123,6 +127,21 @@ fn a_sticky_error_loses_the_device_until_its_context_is_gone() {
         drop((tensor, device));
         let reopened = runtime.device("cuda").unwrap();
         assert_eq!(vector(&reopened, &[2.0]).to_vec::<f32>().unwrap(), [2.0]);
+    });
+}
+
+#[test]
+fn an_event_waits_for_a_pinned_copy_and_for_no_later_work() {
+    DOUBLE.run(|| {
+        let device = gpu();
+        let free = device.free_memory().unwrap().unwrap();
+        let (tensor, mut pinned) =
+            (vector(&device, &[3.0; 4]), PinnedBuffer::new(&device, 16).unwrap());
+        tensor.copy_to_pinned(&mut pinned, 0).unwrap();
+        let _later = tensor.duplicate().unwrap();
+        assert_eq!(pinned.as_mut_slice::<f32>().unwrap(), [3.0; 4]);
+        assert_eq!([c"cuStreamSynchronize", c"cuEventSynchronize"].map(calls), [0, 1]);
+        assert!(device.free_memory().unwrap().unwrap() < free);
     });
 }
 

@@ -109,6 +109,24 @@ fn matmul() {
     compile(GPUS, "core::matmul", 3 * 7, |subject| {
         for square in subject.squares(subject.dtypes) {
             subject.run(&square, &[square.clone().into()]).unwrap();
+            let columns = square.transpose(1, 2).unwrap();
+            subject.run(&square.narrow(1, 0, 1).unwrap(), &[columns.into()]).unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn attention() {
+    compile("90", "_attention_backward", 3 * 4, |subject| {
+        for &dtype in subject.dtypes {
+            let heads = subject.blank(&[1, 1, 2, 2], dtype);
+            let [query, key, value] = [(); 3].map(|()| Value::from(&heads));
+            let options = [Value::None, 0.0.into(), true.into(), 1.0.into(), 0.into(), 0.into()];
+            let mut all = Vec::from_iter([query, key, value].into_iter().chain(options));
+            all.extend(subject.device.call("_attention", &all).unwrap());
+            all.extend([heads.into(), [true, true, true, false].into()]);
+            subject.device.call(subject.kernel, &all).unwrap();
         }
     });
 }
@@ -180,9 +198,13 @@ fn nms() {
 #[ignore = "needs NVRTC"]
 fn programs() {
     compile(GPUS, "program", 1 + 2 * 23, |subject| {
+        subject.blank(&[40, 40], DType::F16).transpose(0, 1).unwrap().contiguous().unwrap();
         let packed = subject.dtypes.iter().map(|&dtype| subject.blank(&[4096], dtype));
         for tensor in packed.chain(subject.squares(&[DType::F16])) {
             subject.launch(&tensor, &[None]);
+            if tensor.dtype().is_float() {
+                tensor.softmax(-1).unwrap();
+            }
             if tensor.dtype() != DType::Bool {
                 subject
                     .launch(&tensor, &Reduction::ALL.iter().copied().map(Some).collect::<Vec<_>>());

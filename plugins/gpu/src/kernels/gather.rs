@@ -2,28 +2,27 @@
 
 use opdock_plugin::Result;
 
-use super::{Call, bits_of, dimensions, index_for};
+use super::view::{View, parameters};
+use super::{Call, STRIDED, bits_of};
 use crate::Backend;
 use crate::geometry::Geometry;
-use crate::memory::Place;
-use crate::source::Source;
+use crate::source::{Source, divisor};
 use crate::submission::Submission;
-
-const FILES: &[&str] = &[include_str!("strided.c"), include_str!("gather.c")];
 
 pub(super) fn run<B: Backend>(
     submission: &Submission<'_, B>,
     call: &Call<'_, B>,
     geometry: &Geometry,
 ) -> Result<()> {
-    let tensors = [call.arguments.tensor(0)?, call.arguments.tensor(1)?, call.outputs.tensor(0)?];
-    let [source, index, out] = tensors;
-    let ([_, extent, _], [_, middle, inner]) = (dimensions(source.shape)?, dimensions(out.shape)?);
+    let [source, index] = [0, 1].map(|n| call.arguments.tensor(n).and_then(View::<_, 3>::of));
+    let (source, out) = (source?, View::of(call.outputs.tensor(0)?)?);
+    let ([_, extent, _], [_, middle, inner]) = (source.shape, out.shape);
     let (span, blocks) = geometry.spread(out.numel());
-    let kernel = Source::new("opdock_gather", geometry.threads, FILES)
-        .index(index_for(&tensors))
-        .define("T", bits_of(source.dtype));
-    let strides = [dimensions::<3>(source.strides)?, dimensions(index.strides)?];
-    let words = [strides.as_flattened(), &[extent, middle, inner, out.numel(), span]].concat();
-    submission.launch(&kernel, blocks, &tensors.each_ref().map(Place::of), &words)
+    let (index, places, mut words) = parameters(&[source, index?, out]);
+    words.extend([extent, middle, inner, divisor(middle), divisor(inner), out.numel(), span]);
+    let kernel =
+        Source::new("opdock_gather", geometry.threads, &[STRIDED, include_str!("gather.c")])
+            .index(index)
+            .define("T", bits_of(source.dtype));
+    submission.launch(&kernel, blocks, &places, &words)
 }

@@ -53,7 +53,7 @@ pub(super) fn run<'a, B: Backend>(
     }
 
     let mut count = [0; 8];
-    submission.gpu.backend.download(kept.memory, kept.offset, &mut count)?;
+    submission.gpu.read(kept, &mut count)?;
     let count = i64::from_ne_bytes(count);
     if !(1..=length as i64).contains(&count) {
         return Err(Error::failed(format!("the device kept {count} of {length} boxes")));

@@ -6,7 +6,8 @@
                          (i2) * (Index)name##_stride2]
 
 // Declares the coordinates of a row-major `item` in a shape that ends in `middle` and `inner`.
-#define COORDINATES(item, middle, inner, o, m, i)                    \
-    const Index row = inner == 1 ? item : item / (Index)inner;       \
-    const Index i = item - row * (Index)inner;                       \
-    const Index o = row / (Index)middle, m = row - o * (Index)middle;
+#define DIVISORS i64 middle_divisor, i64 inner_divisor
+#define COORDINATES(item, middle, inner, o, m, i)                \
+    const Index row = QUOTIENT(item, inner, inner_divisor);      \
+    const Index i = item - row * (Index)inner;                   \
+    const Index o = QUOTIENT(row, middle, middle_divisor), m = row - o * (Index)middle;

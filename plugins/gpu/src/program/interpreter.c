@@ -3,31 +3,37 @@
 //
 // A program that does not reduce arrives as one whose every dimension is kept.
 
-// The bytecode's header. Then come two words for each instruction, and two for each output.
-enum { PACK_WIDTH, INPUTS, OUTPUTS, SCALARS, INSTRUCTIONS, CODE_HEADER_WORDS };
+// The bytecode's header. Then come two words for each instruction, and two for each total: first
+// those of a row program's reductions, and then one for each output.
+enum { PACK_WIDTH, INPUTS, OUTPUTS, SCALARS, INSTRUCTIONS, REDUCTIONS, CODE_HEADER_WORDS };
+
+// The fields of a total. Its code combines two values, or is 0 for an output that is only stored.
+enum { REGISTER, DTYPE, PASS, IS_WALKED };
 
 // The first word of either holds a code in 16 bits, and then four fields of 8.
 #define CODE(word) ((u32)(word) & 0xffffu)
 #define FIELD(word, n) ((u32)((word) >> (16 + 8 * n)) & 0xffu)
 
-#define OPERATION(code, result, first, operand, expression)                \
-    case code: {                                                           \
-        const first a = from_word_##first(x);                              \
+// These are no `switch`, on one as long as which Mesa's compiler crashes.
+#define OPERATION(own, result, first, operand, expression)                    \
+    if (code == own) {                                                        \
+        const first a = from_word_##first(x);                                 \
         const operand b = from_word_##operand(y), c = from_word_##operand(z); \
-        const result value = expression;                                   \
-        return to_word_##result(value);                                    \
+        const result value = expression;                                      \
+        word = to_word_##result(value);                                       \
     }
 
 FUNCTION u64 operate(u32 code, u64 x, u64 y, u64 z) {
-    switch (code) { OPERATIONS(OPERATION) }
-    return 0;
+    u64 word = 0;
+    OPERATIONS(OPERATION)
+    return word;
 }
 
-// Any other code keeps the newer value, as an output that does not reduce needs.
+// Any other code keeps the earlier value.
 FUNCTION u64 combine(u32 code, u64 x, u64 y) {
-    const u64 z = 0;
-    switch (code) { COMBINERS(OPERATION) }
-    return y;
+    u64 word = x, z = 0;
+    COMBINERS(OPERATION)
+    return word;
 }
 
 #define LOAD_CASE(code, dtype, type) \
@@ -48,9 +54,9 @@ FUNCTION void store_word(u32 dtype, GLOBAL u8* data, i64 at, u64 word) {
 FUNCTION i64 seek(const GLOBAL i64* dimensions, u32 operands, u32 rank, u32 k, Index index) {
     i64 at = 0;
     for (u32 d = rank; d-- > 0;) {
-        const GLOBAL i64* dimension = dimensions + d * (1 + operands);
-        Index outer = d == 0 ? 0 : index / (Index)dimension[0];
-        at += (i64)(index - outer * (Index)dimension[0]) * dimension[1 + k];
+        const GLOBAL i64* dimension = dimensions + d * (DIMENSION_FIELDS + operands);
+        Index outer = d == 0 ? 0 : QUOTIENT(index, dimension[LENGTH], dimension[DIVISOR]);
+        at += (i64)(index - outer * (Index)dimension[LENGTH]) * dimension[DIMENSION_FIELDS + k];
         index = outer;
     }
     return at;
@@ -58,22 +64,31 @@ FUNCTION i64 seek(const GLOBAL i64* dimensions, u32 operands, u32 rank, u32 k, I
 
 #define DECLARE_REGION(k) Region region##k,
 #define LIST_REGION(k) region##k,
-#define EACH_OUTPUT for (u32 o = 0; o < outputs; o++)
-#define OUTPUT(o) code[2 * (instructions + o)]
+#define EACH_TOTAL for (u32 o = begin; o < stop; o++)
+#define TOTAL(o) code[2 * (instructions + o)]
 #define IDENTITY(o) (u64)code[2 * (instructions + o) + 1]
-#define COMBINE(o, a, b) combine(CODE(OUTPUT(o)), a, b)
+#define COMBINE_TOTAL(o, a, b) combine(CODE(TOTAL(o)), a, b)
+#define IS_WIDE_TOTAL(o) true
+// Stores to the output of total `o`, at a row-major index in the first `rank` dimensions.
+#define STORE(o, rank, index, word)                                              \
+    {                                                                            \
+        const u32 k = inputs + o - reductions;                                   \
+        store_word(FIELD(TOTAL(o), DTYPE), locate(regions[k], offsets[k]),       \
+                   seek(dimensions, operands, rank, k, index), word);            \
+    }
 
 KERNEL(opdock_interpret)(SLOTS(DECLARE_REGION) TENSOR(partials), TABLE_PARAMETER) {
     SHARED u64 words[BLOCK];
     Region regions[SLOT_COUNT] = {SLOTS(LIST_REGION)};
-    u64 registers[REGISTER_COUNT], totals[SLOT_COUNT], lane_totals[SLOT_COUNT];
+    u64 registers[REGISTER_COUNT], totals[TOTAL_COUNT], lane_totals[TOTAL_COUNT];
 
     const GLOBAL i64* table = TABLE;
     const GLOBAL i64* header = table + HEADER_WORDS + table[GROUP_COUNT] * table[RECORD_WORDS];
     const GLOBAL i64* code = header + CODE_HEADER_WORDS;
     const u32 width = (u32)header[PACK_WIDTH], instructions = (u32)header[INSTRUCTIONS];
     const u32 inputs = (u32)header[INPUTS], outputs = (u32)header[OUTPUTS];
-    const u32 operands = inputs + outputs;
+    const u32 operands = inputs + outputs, reductions = (u32)header[REDUCTIONS];
+    const u32 total_count = reductions + outputs;
 
     const GLOBAL i64* record = find_record(table);
     const GLOBAL i64* offsets = record + RECORD_FIELDS;
@@ -84,19 +99,23 @@ KERNEL(opdock_interpret)(SLOTS(DECLARE_REGION) TENSOR(partials), TABLE_PARAMETER
     const Share share = find_share(record);
     const Team team = share.team;
 
+    // Each turn is one pass over a result's elements, for the totals from `begin` to `stop`.
     Index first = share.first_result;
+    u32 begin = 0;
     do {
         const Index result = first + team.index;
         const bool live = result < share.end_result;
         const Index end = live ? share.end_pack : 0;
-        EACH_OUTPUT totals[o] = IDENTITY(o);
+        u32 stop = begin + 1;
+        while (stop < total_count && FIELD(TOTAL(stop), PASS) == FIELD(TOTAL(begin), PASS)) stop++;
+        for (u32 o = begin; o < total_count; o++) totals[o] = IDENTITY(o);
         if (table[FINISHING]) {
             for (Index pack = share.first_pack; pack < end; pack += team.lanes)
-                EACH_OUTPUT totals[o] = COMBINE(o, totals[o], EARLIER_PARTIAL(pack, outputs));
+                EACH_TOTAL totals[o] = COMBINE_TOTAL(o, totals[o], EARLIER_PARTIAL(pack, outputs));
         } else for (u32 j = 0; j < width; j++) {
-            EACH_OUTPUT lane_totals[o] = IDENTITY(o);
+            EACH_TOTAL lane_totals[o] = IDENTITY(o);
             for (Index pack = share.first_pack; pack < end; pack += team.lanes) {
-                const Index row = rows == 1 ? 0 : pack / row_packs;
+                const Index row = QUOTIENT(pack, row_packs, record[ROW_DIVISOR]);
                 const Index column = (pack - row * row_packs) * width + j;
                 if (column >= columns) continue;
                 const Index element = (result * rows + row) * columns + column;
@@ -108,6 +127,8 @@ KERNEL(opdock_interpret)(SLOTS(DECLARE_REGION) TENSOR(partials), TABLE_PARAMETER
                                         registers[FIELD(word, 2)], registers[FIELD(word, 3)]);
                     } else if (CODE(word) == READ_SCALAR) {
                         value = (u64)offsets[operands + value];
+                    } else if (CODE(word) == READ_TOTAL) {
+                        value = totals[value];
                     } else if (CODE(word) != READ_CONSTANT) {
                         const u32 k = (u32)value;
                         const i64 at = seek(dimensions, operands, rank, k, element);
@@ -117,18 +138,21 @@ KERNEL(opdock_interpret)(SLOTS(DECLARE_REGION) TENSOR(partials), TABLE_PARAMETER
                     }
                     registers[FIELD(word, 0)] = value;
                 }
-                EACH_OUTPUT
-                    lane_totals[o] = COMBINE(o, lane_totals[o], registers[FIELD(OUTPUT(o), 0)]);
+                EACH_TOTAL {
+                    const u64 value = registers[FIELD(TOTAL(o), REGISTER)];
+                    if (FIELD(TOTAL(o), IS_WALKED)) STORE(o, rank, element, value)
+                    else if (CODE(TOTAL(o)) == 0) totals[o] = value;
+                    else lane_totals[o] = COMBINE_TOTAL(o, lane_totals[o], value);
+                }
             }
-            EACH_OUTPUT totals[o] = COMBINE(o, totals[o], lane_totals[o]);
+            EACH_TOTAL totals[o] = COMBINE_TOTAL(o, totals[o], lane_totals[o]);
         }
-        REDUCE_TEAM(team, totals, outputs)
-        if (live && team.lane == 0) EACH_OUTPUT {
-            const u32 k = inputs + o;
+        REDUCE_TEAM(team, begin, stop)
+        if (live && team.lane == 0 && stop == total_count) EACH_TOTAL {
             if (share.segments > 1) OWN_PARTIAL(share, outputs) = totals[o];
-            else store_word(FIELD(OUTPUT(o), 1), locate(regions[k], offsets[k]),
-                            seek(dimensions, operands, (u32)record[KEPT_RANK], k, result), totals[o]);
+            else if (!FIELD(TOTAL(o), IS_WALKED)) STORE(o, (u32)record[KEPT_RANK], result, totals[o])
         }
-        first += team.count;
+        first += stop == total_count ? team.count : 0;
+        begin = stop == total_count ? 0 : stop;
     } while (first < share.end_result);
 }

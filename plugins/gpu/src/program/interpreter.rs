@@ -6,6 +6,7 @@ use opdock_plugin::program::{InputKind, Opcode, Program};
 use opdock_plugin::{DType, Reduction, Type};
 use rustc_hash::FxHashMap;
 
+use super::Prepared;
 use super::generate::list;
 use crate::Capabilities;
 use crate::operation::{self, Operation};
@@ -15,12 +16,17 @@ use crate::source::{Index, Source};
 pub(super) const SLOTS: usize = 16;
 /// The most values alive at once. A GPU sets memory aside for these in every thread that it holds.
 const REGISTERS: usize = 64;
+/// The most outputs and reductions together.
+const TOTALS: usize = 24;
+/// Operations are looked for in groups of this many codes.
+const GROUP: u16 = 16;
 
 const READ_CONSTANT: u16 = 0;
 const READ_SCALAR: u16 = 1;
 const READ_POSITION: u16 = 2;
 const READ_TENSOR: u16 = 3;
-const FIRST_OPERATION: u16 = 4;
+const READ_TOTAL: u16 = 4;
+const FIRST_OPERATION: u16 = 5;
 
 static CODES: LazyLock<FxHashMap<Operation, u16>> =
     LazyLock::new(|| Operation::all().zip(FIRST_OPERATION..).collect());
@@ -41,6 +47,11 @@ pub(super) fn source(device: &Capabilities, threads: usize) -> Source {
     });
     let dtypes = DType::ALL.iter().filter(|dtype| has(dtype.loads_as()));
     let dtypes = dtypes.map(|dtype| format!("{}, {dtype}, {}", dtype.code(), dtype.loads_as()));
+    let operations: Vec<_> = Operation::all().collect();
+    let groups = operations.chunk_by(|a, b| CODES[a] / GROUP == CODES[b] / GROUP).map(|group| {
+        let cases = list(group.iter().copied().filter_map(case));
+        format!("\nif (code / {GROUP} == {}) {{{cases}\n}}", CODES[&group[0]] / GROUP)
+    });
     Source::new(
         "opdock_interpret",
         threads,
@@ -49,6 +60,8 @@ pub(super) fn source(device: &Capabilities, threads: usize) -> Source {
     .index(Index::Narrow)
     .define("SLOT_COUNT", SLOTS)
     .define("REGISTER_COUNT", REGISTERS)
+    .define("TOTAL_COUNT", TOTALS)
+    .define("READ_TOTAL", READ_TOTAL)
     .define("READ_CONSTANT", READ_CONSTANT)
     .define("READ_SCALAR", READ_SCALAR)
     .define("READ_POSITION", READ_POSITION)
@@ -56,20 +69,23 @@ pub(super) fn source(device: &Capabilities, threads: usize) -> Source {
     .define("SLOTS(X)", list(0..SLOTS))
     .define("DTYPES(X)", list(dtypes))
     .define("COMBINERS(X)", list(combiners.filter_map(case)))
-    .define("OPERATIONS(X)", list(Operation::all().filter_map(case)))
+    .define("OPERATIONS(X)", groups.collect::<String>())
 }
 
-/// The bytecode of a program from `INPUTS` on, unless it needs more slots or registers than there
-/// are.
-pub(super) fn assemble(program: &Program) -> Option<Vec<i64>> {
+/// The bytecode of a program from `INPUTS` on, unless it needs more slots, totals or registers than
+/// there are.
+pub(super) fn assemble(prepared: &Prepared) -> Option<Vec<i64>> {
+    let program = &prepared.program;
     let (inputs, outputs) = (program.inputs(), program.outputs());
-    if inputs.len() + outputs.len() > SLOTS {
+    let of_rows = if program.is_row_program() { &prepared.totals[..] } else { &[] };
+    if inputs.len() + outputs.len() > SLOTS || of_rows.len() + outputs.len() > TOTALS {
         return None;
     }
     let registers = assign_registers(program)?;
     let mut body = Vec::new();
     let mut scalars = 0;
-    for (instruction, &target) in program.instructions().iter().zip(&registers) {
+    for (index, (instruction, &target)) in program.instructions().iter().zip(&registers).enumerate()
+    {
         let mut fields = [target, 0, 0, 0];
         for (field, &operand) in fields[1..].iter_mut().zip(instruction.operands()) {
             *field = registers[operand as usize];
@@ -81,6 +97,7 @@ pub(super) fn assemble(program: &Program) -> Option<Vec<i64>> {
                 scalars += 1;
                 (READ_SCALAR, scalars as u64 - 1)
             }
+            Opcode::Reduce => (READ_TOTAL, prepared.total_of(index) as u64),
             Opcode::Input => {
                 let input = inputs[immediate as usize];
                 fields[1] = input.dtype.code() as u8;
@@ -91,18 +108,28 @@ pub(super) fn assemble(program: &Program) -> Option<Vec<i64>> {
         };
         body.extend([encode(code, fields), immediate as i64]);
     }
-    for output in outputs {
-        let ty = output.dtype.loads_as();
-        let (code, identity) = match output.reduction {
+    let mut add_total = |how: Option<Reduction>, value: u32, [dtype, pass, is_walked]: [u8; 3]| {
+        let ty = program.type_of(value);
+        let (code, identity) = match how {
             Some(how) => {
                 (CODES[&Operation::combining(how, ty).ok()?], operation::identity(how, ty))
             }
             None => (0, 0),
         };
-        let fields = [registers[output.value as usize], output.dtype.code() as u8, 0, 0];
-        body.extend([encode(code, fields), identity as i64]);
+        body.extend([
+            encode(code, [registers[value as usize], dtype, pass, is_walked]),
+            identity as i64,
+        ]);
+        Some(())
+    };
+    for total in of_rows {
+        add_total(Some(total.reduction), total.operand, [0, total.pass as u8, 0])?;
     }
-    let header = [inputs.len(), outputs.len(), scalars, registers.len()];
+    for (k, output) in (inputs.len()..).zip(outputs) {
+        let fields = [output.dtype.code() as u8, u8::MAX, prepared.is_walked(k).into()];
+        add_total(output.reduction, output.value, fields)?;
+    }
+    let header = [inputs.len(), outputs.len(), scalars, registers.len(), of_rows.len()];
     Some(header.into_iter().map(|count| count as i64).chain(body).collect())
 }
 
@@ -117,6 +144,9 @@ fn assign_registers(program: &Program) -> Option<Vec<u8>> {
         instruction.operands().iter().for_each(|&value| last_reader[value as usize] = index);
     }
     program.outputs().iter().for_each(|output| last_reader[output.value as usize] = usize::MAX);
+    for reduction in program.instructions().iter().filter(|it| it.opcode == Opcode::Reduce) {
+        last_reader[reduction.operands()[0] as usize] = usize::MAX;
+    }
     let mut busy_until = [0; REGISTERS];
     let assign = |(index, until)| {
         let register = busy_until.iter().position(|&busy| busy <= index)?;

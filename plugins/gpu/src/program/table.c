@@ -4,12 +4,13 @@
 enum { GROUP_COUNT, RECORD_WORDS, FINISHING, HEADER_WORDS };
 
 // The fields of a record. Then come an offset for each operand, the scalars, and for each
-// dimension its extent and each operand's stride.
+// dimension its own fields and each operand's stride.
 enum {
     FIRST_BLOCK,
     RANK,
     KEPT_RANK,   // leading dimensions that are not walked
     COLUMNS,     // the extent of the last walked dimension, which is cut into packs
+    ROW_DIVISOR, // divides by the packs in that
     PACKS,       // in all walked dimensions
     SPAN,        // packs for each block
     RESULTS,     // elements in the kept dimensions
@@ -21,6 +22,8 @@ enum {
     EARLIER,     // where a FINISHING launch finds them, PACKS for each result
     RECORD_FIELDS
 };
+
+enum { LENGTH, DIVISOR, DIMENSION_FIELDS };
 
 // The record of the group that this block works on.
 FUNCTION const GLOBAL i64* find_record(const GLOBAL i64* table) {
@@ -61,22 +64,6 @@ FUNCTION Share find_share(const GLOBAL i64* record) {
     share.end_pack = LESSER((share.segment + 1) * span, (Index)record[PACKS]);
     return share;
 }
-
-// Combines the words `totals[o]` of a team as a tree, with COMBINE(o, a, b), and leaves the results
-// with lane 0. All the block must come here.
-#define REDUCE_TEAM(team, totals, count)                                                      \
-    if (BLOCK > 1) {                                                                          \
-        u32 o = 0, reach = team.lanes / 2;                                                    \
-        do {                                                                                  \
-            words[THREAD] = totals[o];                                                        \
-            SYNC();                                                                           \
-            if (team.lane < reach)                                                            \
-                totals[o] = COMBINE(o, totals[o], words[THREAD + reach * team.gap]);          \
-            SYNC();                                                                           \
-            o += reach <= 1;                                                                  \
-            reach = (reach <= 1 ? team.lanes : reach) / 2;                                    \
-        } while (o < count);                                                                  \
-    }
 
 FUNCTION i64 integer_power(i64 base, i64 exponent) {
     if (exponent < 0) return base != 1 && base != -1 ? 0 : (exponent & 1) ? base : 1;

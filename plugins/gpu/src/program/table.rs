@@ -1,14 +1,16 @@
 //! The table that describes a launch of a program. `table.c` names its fields, and reads it.
 
-use opdock_plugin::program::InputKind;
 use opdock_plugin::{Group, Groups};
 
-use super::Prepared;
+use super::layout::{HELD_PACKS, SQUARE};
+use super::{Numbered, Prepared};
 use crate::geometry::Geometry;
+use crate::source::divisor;
 use crate::{Backend, Buffer, operation};
 
 const HEADER_WORDS: usize = 3;
-const RECORD_FIELDS: usize = 13;
+const RECORD_FIELDS: usize = 14;
+const DIMENSION_FIELDS: usize = 2;
 
 /// The fewest packs that a thread should add up before its team combines their totals.
 const LEAST_RUN: usize = 4;
@@ -20,7 +22,10 @@ const LONGEST_RUN: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Tiling {
     kept_rank: usize,
+    /// The dimension that the table moves to be the last but one.
+    moved: Option<usize>,
     columns: usize,
+    row_packs: usize,
     packs: usize,
     span: usize,
     results: usize,
@@ -37,7 +42,9 @@ pub(super) struct Tiling {
 impl Tiling {
     const SINGLE: Self = Self {
         kept_rank: 0,
+        moved: None,
         columns: 1,
+        row_packs: 1,
         packs: 1,
         span: 1,
         results: 1,
@@ -53,8 +60,18 @@ impl Tiling {
     pub(super) fn map(shape: &[i64], width: usize, span: usize) -> Self {
         let (rows, columns) = shape.split_at(shape.len() - 1);
         let columns = columns[0] as usize;
-        let packs = rows.iter().product::<i64>() as usize * columns.div_ceil(width);
-        Self { columns, packs, span, segments: packs.div_ceil(span), ..Self::SINGLE }
+        let row_packs = columns.div_ceil(width);
+        let packs = rows.iter().product::<i64>() as usize * row_packs;
+        Self { columns, row_packs, packs, span, segments: packs.div_ceil(span), ..Self::SINGLE }
+    }
+
+    /// Gives each block a square of that dimension and the last.
+    pub(super) fn squares(shape: &[i64], dimension: usize) -> Self {
+        let blocks = shape.iter().enumerate().map(|(d, &extent)| {
+            let is_cut = d == dimension || d == shape.len() - 1;
+            (extent as usize).div_ceil(if is_cut { SQUARE } else { 1 })
+        });
+        Self { moved: Some(dimension), segments: blocks.product(), ..Self::map(shape, 1, 1) }
     }
 
     /// A map as the interpreter runs it: every element is a result, and a thread takes `run`.
@@ -70,14 +87,45 @@ impl Tiling {
         geometry: Geometry,
         width: usize,
     ) -> Self {
+        Self::walk(prepared, group, width).in_teams(geometry)
+    }
+
+    /// Gives each row to one team, which is large enough to hold it if a block is.
+    pub(super) fn rows<M>(
+        prepared: &Prepared,
+        group: &Group<'_, Buffer<M>>,
+        geometry: Geometry,
+        width: usize,
+    ) -> Self {
+        let walk = Self::walk(prepared, group, width);
+        let Self { results, packs, contiguous, .. } = walk;
+        // Where neighbouring rows interleave, as windows do, a thread for each reads best. If they are
+        // few, eight side by side still fill a memory transaction, and make more blocks than a warp's.
+        let wanted = match contiguous || !geometry.is_filled_by(results) {
+            true => packs.div_ceil(HELD_PACKS),
+            false => 1,
+        };
+        walk.whole(geometry, geometry.lanes(results.min(8), wanted, contiguous))
+    }
+
+    /// The packs that each thread takes of a result.
+    pub(super) fn run(&self) -> usize {
+        self.packs.div_ceil(self.lanes)
+    }
+
+    fn walk<M>(prepared: &Prepared, group: &Group<'_, Buffer<M>>, width: usize) -> Self {
         let (kept, reduced) = group.shape().split_at(group.shape().len() - group.reduced_rank());
         let results = kept.iter().product::<i64>() as usize;
-        let first = prepared.operands(group).find(|(_, kind, ..)| *kind == InputKind::Tensor);
-        let contiguous = first.zip(kept.len().checked_sub(1)).is_none_or(|((.., operand), d)| {
-            operand.strides[d] == 0 || operand.strides.last() <= Some(&operand.strides[d])
-        });
-        let walk = Self::map(reduced, width, usize::MAX);
-        Self { kept_rank: kept.len(), results, contiguous, ..walk }.in_teams(geometry)
+        let first = prepared.operands(group).find(|it| it.is_walked).map(|it| it.operand.strides);
+        let contiguous = (first.zip(kept.len().checked_sub(1)))
+            .is_none_or(|(strides, d)| strides[d] == 0 || strides.last() <= Some(&strides[d]));
+        Self { kept_rank: kept.len(), results, contiguous, ..Self::map(reduced, width, usize::MAX) }
+    }
+
+    /// Gives each result to one team of so many `lanes`.
+    fn whole(self, geometry: Geometry, lanes: usize) -> Self {
+        let rounds = (geometry.run(self.results * self.packs) / self.packs.div_ceil(lanes)).max(1);
+        Self { lanes, rounds, segments: 1, span: self.packs, ..self }
     }
 
     /// If this reduction leaves totals of segments, gives them room after `scratch_words` and
@@ -94,15 +142,16 @@ impl Tiling {
         self.partials = *scratch_words;
         *scratch_words += self.results * self.segments * outputs;
         let (packs, earlier) = (self.segments, self.partials);
-        Some(Self { columns: 1, packs, contiguous: true, earlier, ..*self }.in_teams(geometry))
+        Some(
+            Self { columns: 1, row_packs: 1, packs, contiguous: true, earlier, ..*self }
+                .in_teams(geometry),
+        )
     }
 
     /// Gives each result to one team, or to several if it is long or the results are few.
     fn in_teams(self, geometry: Geometry) -> Self {
         let lanes = geometry.lanes(self.results, self.packs.div_ceil(LEAST_RUN), self.contiguous);
-        let run = geometry.run(self.results * self.packs);
-        let rounds = (run / self.packs.div_ceil(lanes)).max(1);
-        let whole = Self { lanes, rounds, segments: 1, ..self };
+        let whole = self.whole(geometry, lanes);
         let shortest = lanes * geometry.run(0).max(4 * LEAST_RUN);
         let segments = geometry.segments(whole.blocks(geometry), self.packs, shortest);
         let span = self.packs.div_ceil(segments).min(lanes * LONGEST_RUN).next_multiple_of(lanes);
@@ -124,7 +173,8 @@ pub(super) fn write<B: Backend>(
 ) -> (Vec<i64>, usize) {
     let operands = prepared.operand_count();
     let rank = tilings.iter().map(|&(index, _)| groups.get(index).shape().len()).max().unwrap_or(0);
-    let record_words = RECORD_FIELDS + operands + prepared.scalars.len() + rank * (1 + operands);
+    let dimension_words = DIMENSION_FIELDS + operands;
+    let record_words = RECORD_FIELDS + operands + prepared.scalars.len() + rank * dimension_words;
     let mut table = vec![0; HEADER_WORDS + tilings.len() * record_words];
     let (header, records) = table.split_at_mut(HEADER_WORDS);
     header.copy_from_slice(&[tilings.len() as i64, record_words as i64, finishing.into()]);
@@ -140,6 +190,7 @@ pub(super) fn write<B: Backend>(
             group.shape().len(),
             tiling.kept_rank,
             tiling.columns,
+            divisor(tiling.row_packs),
             tiling.packs,
             tiling.span,
             tiling.results,
@@ -156,16 +207,22 @@ pub(super) fn write<B: Backend>(
         for (word, &(index, ty)) in scalars.iter_mut().zip(&prepared.scalars) {
             *word = operation::word(ty, group.integer(index) as u64) as i64;
         }
+        let start = |d: usize| {
+            let swapped = tiling.moved.map(|moved| [moved, group.shape().len() - 2]);
+            let pair = swapped.filter(|pair| pair.contains(&d));
+            pair.map_or(d, |[first, second]| first + second - d) * dimension_words
+        };
         for (d, &extent) in group.shape().iter().enumerate() {
-            dimensions[d * (1 + operands)] = extent;
+            let fields = [extent, divisor(extent as usize) as i64];
+            dimensions[start(d)..][..DIMENSION_FIELDS].copy_from_slice(&fields);
         }
-        for (k, _, dtype, operand) in prepared.operands(group) {
+        for Numbered { k, dtype, operand, .. } in prepared.operands(group) {
             offsets[k] = operand.buffer.map_or(operand.offset, |buffer| {
                 let place = buffer.at(operand.offset as usize * dtype.size());
                 B::address(place.memory).unwrap_or(0) as i64 + place.offset as i64
             });
             for (d, &stride) in operand.strides.iter().enumerate() {
-                dimensions[d * (1 + operands) + 1 + k] = stride;
+                dimensions[start(d) + DIMENSION_FIELDS + k] = stride;
             }
         }
     }

@@ -1,6 +1,7 @@
 //! A backend that runs nothing. It records what it is asked, and fails when it is told to.
 
 use std::cell::RefCell;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use opdock::{Device, RuntimeBuilder};
@@ -21,7 +22,15 @@ pub(crate) struct Script {
     /// The launch with this index is refused for lack of memory.
     pub(crate) no_memory_at: Option<usize>,
     pub(crate) refuses_binaries: bool,
+    /// Commands end as soon as they are queued.
+    pub(crate) is_quick: bool,
+    /// What any kernel allows a block, if that is less than the device does.
+    pub(crate) kernel_threads: Option<usize>,
+    pub(crate) most_threads_launched: usize,
 }
+
+/// The compiler's own thread takes this for each kernel, so a test can hold it up.
+pub(crate) static COMPILER: Mutex<()> = Mutex::new(());
 
 thread_local! {
     static SCRIPT: RefCell<Script> = RefCell::default();
@@ -67,9 +76,10 @@ impl<const ADDRESSES: bool> Backend for Recorder<ADDRESSES> {
         Ok(vec![DeviceInfo::new("a recorder")])
     }
 
-    fn open(_: usize, _: &Options) -> Result<(Self, Capabilities)> {
+    fn open(_: usize, options: &Options) -> Result<(Self, Capabilities)> {
         let mut capabilities = Capabilities::new("recorder", "");
         capabilities.matmul_library = Some("library".into());
+        capabilities.compiles_concurrently = options.vendor.contains_key("recorder.concurrent");
         Ok((Self, capabilities))
     }
 
@@ -95,6 +105,9 @@ impl<const ADDRESSES: bool> Backend for Recorder<ADDRESSES> {
     }
 
     fn compile(&self, entry: &str, _: &str) -> Result<String> {
+        if std::thread::current().name() == Some("opdock-compiler") {
+            drop(COMPILER.lock());
+        }
         script(|script| script.compiled += 1);
         Ok(entry.to_owned())
     }
@@ -115,9 +128,10 @@ impl<const ADDRESSES: bool> Backend for Recorder<ADDRESSES> {
         &self,
         kernel: &String,
         _: usize,
-        _: usize,
+        threads: usize,
         _: &[Argument<'_, ()>],
     ) -> Result<bool> {
+        script(|script| script.most_threads_launched = script.most_threads_launched.max(threads));
         queue(kernel)
     }
 
@@ -128,6 +142,14 @@ impl<const ADDRESSES: bool> Backend for Recorder<ADDRESSES> {
         _: &Matrices<'_, ()>,
     ) -> Result<bool> {
         if left.dtype == DType::F32 { queue("library") } else { Err(Error::declined("not f32")) }
+    }
+
+    fn max_threads(&self, _: &String) -> usize {
+        script(|script| script.kernel_threads.unwrap_or(usize::MAX))
+    }
+
+    fn has_ended(&self, _: &bool) -> bool {
+        script(|script| script.is_quick)
     }
 
     fn finish(&self) -> Result<()> {

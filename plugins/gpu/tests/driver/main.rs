@@ -5,9 +5,10 @@ mod backend;
 
 use std::mem::take;
 
+use opdock::program::Builder;
 use opdock::{DType, Device, Error, Runtime, Tensor, foreach};
 
-use crate::backend::{open, script};
+use crate::backend::{COMPILER, open, script};
 
 /// Enough elements to be compiled for at once, and too many for a slab.
 const LARGE: i64 = 1 << 25;
@@ -38,7 +39,7 @@ fn a_list_of_small_tensors_is_one_launch() {
 fn large_tensors_share_a_launch_only_where_memory_has_addresses() {
     for (device, launches) in [(device(), 3), (open::<true>(Runtime::builder()), 1)] {
         foreach::mul_(&[(); 3].map(|()| floats(&device, &[LARGE])), 2).unwrap();
-        assert_eq!(launched(&device), vec!["opdock_map"; launches]);
+        assert_eq!(launched(&device), vec!["opdock_map_packed"; launches]);
     }
 }
 
@@ -56,11 +57,72 @@ fn a_small_program_is_interpreted_until_it_has_been_repeated() {
 }
 
 #[test]
+fn no_launch_waits_for_the_compilers_thread() {
+    let device = open::<false>(Runtime::builder().option("recorder.concurrent", 1).unwrap());
+    let tensor = floats(&device, &[10]);
+    let launch = |work: fn(&Tensor) -> opdock::Result<()>| {
+        work(&tensor).unwrap();
+        launched(&device).concat()
+    };
+    let (scale, shift) = (|it: &Tensor| it.mul_(2.5), |it: &Tensor| it.add_(2.5));
+
+    let held = COMPILER.lock();
+    assert_eq!(launch(scale), "opdock_map");
+    drop(held);
+    // Each length of the chain is a new program, which is compiled unless the interpreter is there.
+    for length in 1.. {
+        let program = Builder::new(&device);
+        let value = (0..length).fold(program.load(&tensor), |value, _| value.sin());
+        program.store(&[(value, &tensor)]).unwrap();
+        if launched(&device) == ["opdock_interpret"] {
+            break;
+        }
+    }
+    script(|script| script.compiled = 0);
+    let held = COMPILER.lock();
+    assert!((0..100).all(|_| launch(shift) == "opdock_interpret"));
+    drop(held);
+    while launch(shift) != "opdock_map" {}
+    assert_eq!(script(|script| script.compiled), 0);
+}
+
+#[test]
+fn each_layout_has_its_kernel() {
+    let device = device();
+    let matrix = floats(&device, &[1 << 13, 1 << 12]);
+    let odd = matrix.narrow(1, 1, 4001).unwrap();
+    let kernel = |result: opdock::Result<Tensor>| (result.unwrap(), launched(&device).concat()).1;
+    assert_eq!(kernel(matrix.transpose(0, 1).and_then(|it| it.contiguous())), "opdock_transpose");
+    assert_eq!(kernel(matrix.softmax(1)), "opdock_rows_packed");
+    assert_eq!(kernel(odd.softmax(1)), "opdock_rows");
+}
+
+#[test]
+fn blocks_shrink_to_what_a_kernel_allows() {
+    for work in [|it: &Device| floats(it, &[LARGE]).mul_(2), |it: &Device| sort(it).map(drop)] {
+        script(|script| script.kernel_threads = Some(96));
+        work(&device()).unwrap();
+        assert_eq!(script(|script| take(&mut script.most_threads_launched)), 64);
+    }
+}
+
+#[test]
+fn a_device_that_keeps_up_is_never_waited_for() {
+    let device = device();
+    script(|script| (script.is_quick, script.faulty) = (true, true));
+    let spoiled = sort(&device).unwrap();
+    script(|script| script.faulty = false);
+    (0..1000).for_each(|_| drop(sort(&device).unwrap()));
+    assert_eq!(script(|script| script.finishes), 0);
+    assert!(spoiled.to_bytes().is_err());
+}
+
+#[test]
 fn one_kernel_serves_every_size_and_scalar() {
     let device = device();
     for (length, factor) in [(LARGE, 2.0), (LARGE + 1, 3.0), (5000, 0.5)] {
         floats(&device, &[length]).mul_(factor).unwrap();
-        assert_eq!(launched(&device), ["opdock_map"]);
+        assert_eq!(launched(&device), ["opdock_map_packed"]);
     }
     assert_eq!(script(|script| script.compiled), 1);
 }
@@ -110,7 +172,7 @@ fn a_failure_is_kept_while_a_long_queue_is_drained() {
     while script(|script| script.finishes) == 0 {
         sort(&device).unwrap();
     }
-    assert!(script(|script| script.launched.len()) < 1100);
+    assert!(script(|script| script.launched.len()) < 4200);
     assert!(spoiled.to_bytes().is_err());
 }
 
@@ -145,9 +207,15 @@ fn a_list_is_tried_again_only_if_none_of_it_was_written() {
 #[test]
 fn the_tiles_take_what_the_library_declines() {
     let device = device();
-    for (dtype, kernel) in [(DType::F32, "library"), (DType::I32, "opdock_matmul")] {
-        let matrix = Tensor::empty(&device, &[1, 4, 4], dtype).unwrap();
-        device.call("core::matmul", &[matrix.clone().into(), matrix.into()]).unwrap();
+    let table = [
+        (DType::F32, 4, "library"),
+        (DType::I32, 4, "opdock_matmul"),
+        (DType::I32, 1, "opdock_matvec"),
+    ];
+    for (dtype, rows, kernel) in table {
+        let factors =
+            [rows, 4].map(|rows| Tensor::empty(&device, &[1, rows, 4], dtype).unwrap().into());
+        device.call("core::matmul", &factors).unwrap();
         assert_eq!(launched(&device), [kernel]);
     }
 }

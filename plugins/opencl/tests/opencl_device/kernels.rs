@@ -18,6 +18,9 @@ fn matmul_covers_the_edges_of_its_tiles() {
         (F32, [2, 2, 33, 65], true),
         (F16, [1, 3, 5, 2], true),
         (I64, [1, 3, 9, 2], false),
+        (BF16, [2, 1, 40, 5], true),
+        (F32, [1, 1, 70, 33], false),
+        (F32, [2, 3, 1100, 1], false),
     ];
     each_variant("core::matmul", |pair| {
         for case @ (dtype, [batch, rows, inner, columns], transposed) in cases {
@@ -31,6 +34,29 @@ fn matmul_covers_the_edges_of_its_tiles() {
                     "core::matmul",
                     &[matrices(rows, inner)?.into(), matrices(inner, columns)?.into()],
                 )
+            });
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs OpenCL"]
+fn a_product_is_added_to_a_bias_or_to_its_own_output() {
+    each_variant("core::matmul_add", |pair| {
+        for case @ (rows, dtype, accumulates) in
+            [(17, BF16, false), (17, F32, true), (1, F32, false)]
+        {
+            pair.check(case, |device| {
+                let out = small(device, &[2, 6, rows], dtype).narrow(1, 1, 5)?.transpose(1, 2)?;
+                let bias = small(device, &[5], BF16).expand(out.shape())?;
+                let [left, right] = [[2, rows, 9], [2, 9, 5]].map(|it| small(device, &it, BF16));
+                let addend = if accumulates { out.clone() } else { bias };
+                call(
+                    device,
+                    "core::matmul_add",
+                    &[left, right, addend, out.clone()].map(Into::into),
+                )?;
+                Ok(vec![out])
             });
         }
     });

@@ -3,6 +3,7 @@
 //! The sizes are the smallest that reach each path, so that Oclgrind can run them all. Values are
 //! small integers, whose sums are exact in any order.
 
+mod attention;
 mod kernels;
 mod programs;
 mod rounding;
@@ -46,6 +47,24 @@ impl Pair {
         assert_eq!(actual.len(), expected.len(), "{variant} on {case:?}");
         for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
             assert_eq!(actual, expected, "number {index} from {variant} on {case:?}");
+        }
+    }
+
+    /// For results that no order of sums gives exactly.
+    #[track_caller]
+    fn check_close(&self, case: impl Debug, run: impl Fn(&Device) -> Result<Vec<Tensor>>) {
+        let [actual, expected] = [&self.opencl, &self.reference].map(|device| {
+            let numbers = run(device).unwrap().into_iter().flat_map(|it| it.to_scalars().unwrap());
+            Vec::from_iter(numbers.map(Scalar::to_f64))
+        });
+        assert_eq!(actual.len(), expected.len(), "{} on {case:?}", self.variant);
+        for (index, (actual, expected)) in actual.into_iter().zip(expected).enumerate() {
+            let is_close = (actual - expected).abs() <= 1e-4 * (1.0 + expected.abs());
+            assert!(
+                is_close,
+                "{actual} for {expected} at {index}, from {} on {case:?}",
+                self.variant
+            );
         }
     }
 }

@@ -1,8 +1,8 @@
 use opdock::DType::{self, *};
 use opdock::program::{Builder, Reduction, Type};
-use opdock::{Tensor, foreach};
+use opdock::{Tensor, Value, foreach};
 
-use crate::{drawn, each_variant, printed, small};
+use crate::{call, drawn, each_variant, printed, small};
 
 const PROGRAMS: &str = "program";
 
@@ -11,7 +11,7 @@ const PROGRAMS: &str = "program";
 fn a_map_writes_its_view_and_nothing_else() {
     // The shape, the offset and strides of the target, and the strides of the source.
     type Case = (&'static [i64], i64, &'static [i64], &'static [i64]);
-    let cases: [Case; 9] = [
+    let cases: [Case; 10] = [
         (&[1], 3, &[1], &[1]),
         (&[257], 0, &[1], &[1]),
         (&[1024], 0, &[1], &[1]),
@@ -20,6 +20,7 @@ fn a_map_writes_its_view_and_nothing_else() {
         (&[30, 37], 0, &[40, 1], &[0, 1]),
         (&[30, 37], 0, &[40, 1], &[1, 0]),
         (&[30, 37], 0, &[37, 1], &[1, 30]),
+        (&[33, 2, 17], 1, &[40, 20, 1], &[1, 33, 70]),
         (&[2, 3, 2, 3, 5], 7, &[400, 100, 40, 11, 2], &[1, 2, 0, 6, 18]),
     ];
     each_variant(PROGRAMS, |pair| {
@@ -73,6 +74,24 @@ fn reductions_take_every_element_once() {
                 Ok(program.reduce_many(totals, dims, false)?.into())
             });
         }
+    });
+}
+
+#[test]
+#[ignore = "needs OpenCL"]
+fn rows_are_held_or_read_again() {
+    // Short, in packs, too long to hold, and across the other dimensions.
+    let cases: [(&[i64], i64); 5] =
+        [(&[3, 5], 1), (&[9, 132], 1), (&[1, 4101], 1), (&[70, 17], 0), (&[2, 30, 19], 1)];
+    each_variant(PROGRAMS, |pair| {
+        for case @ (shape, dim) in cases {
+            pair.check_close(case, |device| Ok(vec![small(device, shape, F32).softmax(dim)?]));
+        }
+        pair.check_close("layer norm", |device| {
+            let [rows, weight] = [&[9, 132][..], &[132]].map(|shape| small(device, shape, F32));
+            let arguments = [rows.into(), [132].into(), weight.into(), Value::None, 1e-5.into()];
+            call(device, "native_layer_norm", &arguments)
+        });
     });
 }
 
@@ -140,7 +159,8 @@ fn compiling_a_program_changes_no_bit_of_its_results() {
         let x = program.load(&drawn(&pair.opencl, &[2, 2052], F32, &[0.1, -0.7, 1e3, 3.3]));
         let value = x * x + x / 3.0;
         let sums = program.reduce(Reduction::Sum, value, &[1], false, F32).unwrap();
-        results.push(printed(&[program.map(value, F32).unwrap(), sums]));
+        let rows = program.map(value, F32).unwrap();
+        results.push(printed(&[rows.softmax(1).unwrap(), rows, sums]));
     });
     // The third variant is compiled for the interpreter's size of block.
     assert!(results[1] == results[2]);
