@@ -1,4 +1,4 @@
-//! The record of a conformance run, and how the host heeds it.
+//! The record of a conformance run.
 //!
 //! A certificate is a test record and no signature: anyone can write one.
 
@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use crate::ops::device::Allowed;
-use crate::{DType, Device, Error, Result, Runtime};
+use crate::{DType, Device, Error, Result};
 
 /// The version of the format. Version 1 has no date, shortfalls or largest sizes.
 const VERSION: u64 = 2;
@@ -180,6 +180,24 @@ impl Certificate {
         }
     }
 
+    /// Refuses a plugin's file that it does not vouch for, whatever the hardware.
+    pub(crate) fn check_file(&self, path: &Path) -> Result<()> {
+        let reason = if self.subject.sha256.as_ref() != Some(&sha256(path)?) {
+            "its SHA-256 is not the one in the certificate".into()
+        } else if !self.whole {
+            "its certificate is of a run that left claims out".into()
+        } else if let every @ 2.. = self.every {
+            format!(
+                "its certificate is of a run of one case in {every}, which vouches for no kernel"
+            )
+        } else if !self.holds(MEMORY, None) {
+            "its memory functions failed certification".into()
+        } else {
+            return Ok(());
+        };
+        Err(Error::load(path, reason))
+    }
+
     fn holds(&self, kernel: &str, dtype: Option<DType>) -> bool {
         self.claim(kernel, dtype).is_some_and(Claim::holds)
     }
@@ -190,7 +208,7 @@ impl Certificate {
     }
 
     /// For each kernel, the dtypes in which it passed.
-    fn allowed(&self) -> Allowed {
+    pub(crate) fn allowed(&self) -> Allowed {
         let passed = |kernel: &str| {
             let dtypes = DTypes::ALL.iter().filter(|&dtype| self.holds(kernel, Some(dtype)));
             DTypes::of(&dtypes.collect::<Vec<_>>())
@@ -209,61 +227,5 @@ impl Certificate {
             allowed.insert(ROW_PROGRAMS.into(), DTypes::ALL);
         }
         allowed
-    }
-}
-
-impl Runtime {
-    /// Loads a plugin and opens the device that its certificate is for, with every kernel and dtype
-    /// that did not pass switched off. [`device`](Self::device) gives the same device from then on.
-    /// The certificate stays with the plugin, and holds for every device of it that is or will be open.
-    ///
-    /// It refuses another file, other hardware, another version of the software beneath the driver,
-    /// a run that left claims or cases out, and a driver whose memory functions failed.
-    pub fn load_certified(
-        &self,
-        plugin: impl AsRef<Path>,
-        certificate: &Certificate,
-    ) -> Result<Device> {
-        let (path, certified) = (plugin.as_ref(), &certificate.subject);
-        if certified.sha256.as_ref() != Some(&sha256(path)?) {
-            return Err(Error::load(path, "its SHA-256 is not the one in the certificate"));
-        } else if !certificate.whole {
-            return Err(Error::load(path, "its certificate is of a run that left claims out"));
-        } else if let every @ 2.. = certificate.every {
-            let reason = format!(
-                "its certificate is of a run of one case in {every}, which vouches for no kernel"
-            );
-            return Err(Error::load(path, reason));
-        } else if !certificate.holds(MEMORY, None) {
-            return Err(Error::load(path, "its memory functions failed certification"));
-        }
-        let (plugin, index) = (self.load_file(path)?, certified.index);
-        let identity = |description, runtime| format!("{description:?} with runtime {runtime:?}");
-        let wanted = identity(&certified.description, &certified.runtime_version);
-        let devices = plugin.devices()?;
-        let available = devices.get(index).filter(|info| info.unavailable.is_none());
-        if let Some(found) =
-            available.map(|info| identity(&info.description, &info.runtime_version))
-        {
-            if found != wanted {
-                let device = format!("{}:{index}", plugin.name());
-                let reason = format!("{device} is {found}, but the certificate is for {wanted}");
-                return Err(Error::load(path, reason));
-            }
-            plugin.certify(index, certificate.allowed());
-        }
-        let prefix = format!("{}.", plugin.name());
-        let own = |options: &BTreeMap<String, String>| {
-            let own = options.iter().filter(|(key, _)| key.starts_with(&prefix));
-            Vec::from_iter(own.map(|(key, value)| format!("{key}={value}")))
-        };
-        let (given, tested) = (own(&self.settings.exec.options.vendor), own(&certificate.options));
-        if given != tested {
-            log::warn!(
-                "{plugin:?} is given the options {given:?}, but was certified with {tested:?}"
-            );
-        }
-        let device = self.open(&plugin, index)?;
-        self.adopt(&device).map(|()| device)
     }
 }

@@ -34,7 +34,9 @@ pub mod internal;
 mod ops;
 pub mod optim;
 pub mod profile;
+pub mod quantized;
 mod runtime;
+pub mod safetensors;
 pub mod tuning;
 pub mod wire;
 
@@ -46,13 +48,14 @@ pub use opdock_exec::Counters;
 pub use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo};
 pub use ops::device::{Device, Event, Plugin};
 pub use ops::router::Route;
-pub use ops::tensor::{Operand, PinnedBuffer, Tensor};
+pub use ops::tensor::{Operand, PinnedBuffer, Subscript, Subscripts, Tensor};
 pub use ops::value::Value;
 pub use ops::vmap::{Randomness, vmap, vmap_list, vmap_list_with, vmap_with};
 pub use ops::{Bound, Operator, custom, lists as foreach, program};
-pub use runtime::{Runtime, RuntimeBuilder};
+pub use runtime::{Certificates, Choice, Runtime, RuntimeBuilder};
 
 #[cfg(doctest)]
 #[doc = concat!(include_str!("../../docs/custom.md"), include_str!("../../docs/vmap.md"))]
 #[doc = concat!(include_str!("../../docs/fusion.md"), include_str!("../../docs/host.md"))]
+#[doc = include_str!("../../docs/applications.md")]
 struct Manual;

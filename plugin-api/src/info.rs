@@ -105,6 +105,8 @@ declaration! {
         compute_types: Vec<Type> = Type::ALL.to_vec(), |types: &[Type]| types.to_vec();
         /// A subnormal f32 or f64 may be read or written as zero.
         flushes_subnormals: bool = false, | | true;
+        /// It computes on the host's own processor, so an accelerator is chosen before it.
+        is_cpu: bool = false, | | true;
         /// Why it cannot be opened, and what would help.
         unavailable: Option<String> = None, |reason: impl Into<String>| Some(reason.into());
     }

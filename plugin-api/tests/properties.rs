@@ -47,9 +47,10 @@ fn every_field_round_trips_under_its_key() {
             .dtypes(&[DType::F16, DType::Bool])
             .compute_types(&[Type::U32])
             .flushes_subnormals()
+            .is_cpu()
             .unavailable("no firmware"),
         "description runtime_version memory max_allocation block_bytes dtypes compute_types \
-         flushes_subnormals unavailable"
+         flushes_subnormals is_cpu unavailable"
     );
     assert_round_trip!(
         KernelInfo,

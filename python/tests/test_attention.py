@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention` with gradients, beside PyTorch's CPU."""
 
+import gc
 import pytest
 import torch
 from support import assert_close, assert_same_pass, moved
@@ -181,6 +182,8 @@ def test_a_bad_call_raises_what_pytorch_does(shapes, device):
 
 def test_four_times_the_length_takes_at_most_four_times_the_memory(device):
     def peak(length):
+        # Tensors that other tests have left would be freed in the middle, and hide the peak.
+        gc.collect()
         opdock.synchronize()
         before = torch.opdock.memory_allocated()
         torch.opdock.reset_peak_memory_stats()

@@ -134,7 +134,11 @@ def test_medians_refuse_a_dimension_that_is_not_there(device):
 
 def test_small_composites_at_their_edges(d):
     x = torch.tensor([-math.inf, -math.inf, -200, 1e-30, -0.0, 300, 1e30, math.inf, math.nan])
-    same(d, lambda x: (x.logcumsumexp(0), x.angle()), x)
+    same(d, lambda x: (x.logcumsumexp(0), (x + 0).angle()), x)
+    large = torch.tensor([1e4, 1e4 - 1, 1e4, 1e4 - 2, 1e4, 1e4 + 0.5, 1e4])
+    same(d, lambda x: x.logcumsumexp(0), large, tolerance=0)
+    # As in the newest PyTorch. In 2.10 it is 0.
+    assert x.to(d).angle()[4].item() == pytest.approx(math.pi)
     same(d, lambda x: torch.hypot(x, x[:, None]).log(), x)
     same(d, lambda x: torch.nonzero_static(x.view(3, 3).T, size=11), x)
     same(d, lambda x, at: x.view(3, 3).T.put_(at, at.float()), x, torch.tensor([-1, 2]))

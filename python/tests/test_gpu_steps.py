@@ -28,16 +28,15 @@ def two_steady_steps(*arguments, **environment):
     return re.findall(r"\] ((?:enqueued|compiled|loaded|freed|waited) \S+)", lines)
 
 
-# The loss is read, and the labels' check, and in GPT-2 those of two embeddings and their gradients.
-@pytest.mark.parametrize(("model", "reads"), [("tiny gpt2", 6), ("resnet18", 2)])
+# The loss is read, and so are the checks of indices: the labels' in both passes, and those of GPT-2's
+# two embeddings in both, or of ResNet's max pooling in the backward one.
+@pytest.mark.parametrize(("model", "reads"), [("tiny gpt2", 7), ("resnet18", 4)])
 def test_a_steady_step_only_launches_and_reads(model, reads):
     counts = Counter(two_steady_steps("opencl", model))
     assert sum(counts[it] for it in counts if it.startswith("enqueued")) > 100
     assert "enqueued opdock_interpret" not in counts
     others = {it: count for it, count in counts.items() if not it.startswith("enqueued")}
-    assert others.keys() <= {"waited to", "waited for"} and max(others.values()) <= 2 * reads, (
-        others
-    )
+    assert others == {"waited to": 2 * reads, "waited for": 2 * reads}
 
 
 @pytest.mark.parametrize("model", ["gpt2", "resnet50"])

@@ -73,7 +73,8 @@ def test_lightning_resumes_its_dropout_in_mixed_precision(precision, dtype, seco
         options = {"default_root_dir": tmp_path, "logger": False, "max_epochs": epochs}
         trainer = lightning.Trainer(strategy=Strategy(second, f"{precision}-mixed"), **options)
         with torch.opdock.device(second):
-            trainer.fit(module := Module(), [torch.ones(2, 4)], ckpt_path=checkpoint)
+            batches = torch.utils.data.DataLoader(torch.ones(2, 4), batch_size=2)
+            trainer.fit(module := Module(), batches, ckpt_path=checkpoint)
         return dict(module.state_dict()), trainer.checkpoint_callback.best_model_path
 
     halfway, checkpoint = train(2)

@@ -79,6 +79,8 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
             || ["convolution", "convolution_backward", "topk"].contains(&&*info.name)
         {
             all.push((info, body));
+        } else if info.name.starts_with("_weight_int") {
+            all.push((KernelInfo::new(info.name, &[BF16]), body));
         }
     }
     all.into_iter().map(|(info, body)| (info.strided(), body)).collect()

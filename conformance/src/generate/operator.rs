@@ -65,6 +65,11 @@ impl Draw<'_> {
             if matches!(value, Value::Number(_)) && self.random.u8(..4) == 0 {
                 *value = self.pick(&[0, 0, 1]).into();
             }
+            // A given length may have just this one case, in which no operand must be ignored.
+            if matches!((self.style.scale, &*value), (Scale::Exactly(_), Value::Number(it)) if !it.to_bool())
+            {
+                *value = 1.into();
+            }
         }
         if self.style.sequence == Sequence::Siblings {
             let mut sibling = values.clone();

@@ -82,8 +82,8 @@ pub(crate) struct Session {
 impl Session {
     fn open(target: &Target, table: Option<&Table>) -> Result<Self> {
         let mut settings = target.options.iter();
-        let builder =
-            settings.try_fold(Runtime::builder(), |it, (key, value)| it.option(key, value));
+        let builder = Runtime::builder().certificates(opdock::Certificates::Ignore);
+        let builder = settings.try_fold(builder, |it, (key, value)| it.option(key, value));
         let runtime = builder?.build();
         let device =
             target.device.as_deref().map(|device| device.split_once(':').unwrap_or((device, "0")));

@@ -11,7 +11,9 @@ use opdock::{Route, Runtime, Tensor, foreach};
 fn a_driver_of_each_released_abi_loads_runs_and_is_certified() {
     let (built, frozen) = (tempfile::tempdir().unwrap(), Path::new("tests/frozen"));
     let versions: Vec<_> = frozen.read_dir().unwrap().map(Result::unwrap).collect();
-    assert!(versions.iter().any(|version| version.file_name() == "1.0"));
+    for released in ["1.0", "1.1"] {
+        assert!(versions.iter().any(|version| version.file_name() == released));
+    }
     for version in versions {
         let plugin = built.path().join(version.file_name()).with_added_extension("so");
         let mut compiler = Command::new("cc");

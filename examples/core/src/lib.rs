@@ -41,7 +41,7 @@ impl Driver for Core {
     type Buffer = Memory;
 
     fn devices() -> Result<Vec<DeviceInfo>> {
-        Ok(vec![DeviceInfo::new("the six core kernels, on one host thread")])
+        Ok(vec![DeviceInfo::new("the six core kernels, on one host thread").is_cpu()])
     }
 
     fn open(_index: usize, _options: &Options) -> Result<Self> {

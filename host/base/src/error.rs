@@ -36,11 +36,17 @@ pub enum Error {
         message: String,
     },
     /// The table has no operator of that name.
-    #[error("there is no operator named {name:?}")]
+    #[error(
+        "there is no operator named {name:?}{}{}",
+        if neighbours.is_empty() { "" } else { "; there is " },
+        neighbours.join(", ")
+    )]
     #[non_exhaustive]
     UnknownOperator {
         /// The name that was asked for.
         name: String,
+        /// Names that may have been meant.
+        neighbours: Vec<&'static str>,
     },
     /// The call needs the host route, which strict mode refuses.
     #[error("{operator} would leave {device} in strict mode: {reason}")]
@@ -118,10 +124,19 @@ pub enum Error {
         /// Why not.
         reason: String,
     },
-    /// A plugin or a folder of them cannot be loaded.
+    /// A plugin, a folder of them, a certificate or a checkpoint cannot be loaded.
     #[error("cannot load {}: {reason}", path.display())]
     #[non_exhaustive]
     Load {
+        /// The file or folder.
+        path: PathBuf,
+        /// Why not.
+        reason: String,
+    },
+    /// A checkpoint cannot be written. A file that was there is as it was.
+    #[error("cannot save {}: {reason}", path.display())]
+    #[non_exhaustive]
+    Save {
         /// The file or folder.
         path: PathBuf,
         /// Why not.
@@ -144,7 +159,7 @@ impl Error {
             Self::UnknownOperator { .. } | Self::Strict { .. } => "unsupported",
             Self::OutOfMemory { .. } => "memory",
             Self::Driver { .. } | Self::Unwritten { .. } | Self::DeviceLost { .. } => "device",
-            Self::NoDevice { .. } | Self::Load { .. } => "load",
+            Self::NoDevice { .. } | Self::Load { .. } | Self::Save { .. } => "load",
         }
     }
 }
@@ -160,8 +175,8 @@ impl Error {
         Self::Panicked { operator: "", message: message.into() }
     }
 
-    pub fn unknown_operator(name: &str) -> Self {
-        Self::UnknownOperator { name: name.into() }
+    pub fn unknown_operator(name: &str, neighbours: Vec<&'static str>) -> Self {
+        Self::UnknownOperator { name: name.into(), neighbours }
     }
 
     pub fn strict(operator: &'static str, device: &str, reason: impl ToString) -> Self {
@@ -191,6 +206,10 @@ impl Error {
 
     pub fn load(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
         Self::Load { path: path.into(), reason: reason.to_string() }
+    }
+
+    pub fn save(path: impl Into<PathBuf>, reason: impl ToString) -> Self {
+        Self::Save { path: path.into(), reason: reason.to_string() }
     }
 
     /// Blames the operators whose work had been pending, unless the whole device is gone.

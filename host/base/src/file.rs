@@ -41,8 +41,16 @@ impl Destination {
     }
 
     pub fn write(self, contents: impl AsRef<[u8]>) -> io::Result<()> {
+        self.write_with(|file| file.write_all(contents.as_ref()))
+    }
+
+    /// For contents that are made piece by piece. If `write` fails, a file stays as it was.
+    pub fn write_with(
+        self,
+        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> io::Result<()> {
         let path = match self {
-            Self::Stream(mut stream) => return stream.write_all(contents.as_ref()),
+            Self::Stream(mut stream) => return write(&mut stream),
             Self::File(path) => path,
         };
         let draft = tempfile::Builder::new()
@@ -52,7 +60,7 @@ impl Destination {
         if let Ok(old) = path.metadata() {
             file.set_permissions(old.permissions())?;
         }
-        file.write_all(contents.as_ref())?;
+        write(&mut file)?;
         // Some file systems report a full disk only now.
         file.sync_all()?;
         Ok(draft.persist(path).map(drop)?)

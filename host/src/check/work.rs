@@ -6,7 +6,9 @@ use super::case::{Call, View};
 pub fn factors(op: &str) -> Option<[&'static str; 2]> {
     Some(match op {
         "core::matmul" | "core::matmul_add" => ["a", "b"],
-        "mm" | "bmm" => ["self", "mat2"],
+        "mm" | "bmm" | "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" => {
+            ["self", "mat2"]
+        }
         "matmul" => ["self", "other"],
         "addmm" => ["mat1", "mat2"],
         "addmv" => ["mat", "vec"],

@@ -5,9 +5,10 @@ use opdock_base::{Decline, ensure, or_declined};
 
 use super::router::host::{self, Reach};
 use super::router::{self, dry_run, native};
-use super::table::Definition;
+use super::table::{Definition, unknown};
 use super::{
-    Args, Body, MetaFn, Operator, OutputMeta, Plan, batching, custom, foreach, pointwise, vmap,
+    Args, Body, MetaFn, Operator, OutputMeta, Plan, batching, custom, foreach, pointwise,
+    shorthands, vmap,
 };
 use crate::ops::device::RandomStream;
 use crate::ops::value::{FromValue, FromValues, read};
@@ -43,6 +44,7 @@ pub(crate) use {call, call_on, op};
 
 impl Device {
     /// Calls an operator by its [name](Self::operator), with its leading arguments; the rest take their defaults.
+    /// ATen's everyday composites, such as `conv2d`, `layer_norm` and `reshape`, can be called too.
     ///
     /// It runs where its tensors are. With none, it runs on this device.
     pub fn call(&self, name: &str, arguments: &[Value]) -> Result<Vec<Value>> {
@@ -56,7 +58,12 @@ impl Device {
         arguments: &[Value],
         named: &[(&str, Value)],
     ) -> Result<Vec<Value>> {
-        self.operator(name)?.call(self, arguments.to_vec(), named)
+        if let Some(operator) = self.find_operator(name) {
+            return operator.call(self, arguments.to_vec(), named);
+        }
+        let known = || self.operator_names().chain(shorthands::names());
+        shorthands::call(self, name, arguments, named)
+            .unwrap_or_else(|| Err(unknown(name, known())))
     }
 }
 
@@ -147,11 +154,7 @@ impl Operator {
             self.schema.arguments.iter().zip(values).filter(|_| !self.spans_devices)
         {
             for tensor in value.tensors() {
-                ensure!(
-                    tensor.device() == device,
-                    "{} ({tensor:?}) is not on {device}",
-                    argument.name
-                );
+                tensor.check_on(device, argument.name)?;
             }
         }
         Ok(())

@@ -25,6 +25,8 @@ mod properties;
 pub(crate) mod router;
 mod sample;
 pub(crate) mod schema;
+mod shorthands;
+pub(crate) mod spelling;
 pub(crate) mod symbols;
 mod table;
 pub(crate) mod tensor;

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::pointwise::Entry;
 use super::sample::Samples;
 use super::schema::Schema;
-use super::{Args, Bound, MetaFn, batching};
+use super::{Args, Bound, MetaFn, batching, spelling};
 use crate::{Error, Result, Value};
 
 static TABLE: LazyLock<Table> = LazyLock::new(|| {
@@ -74,9 +74,11 @@ impl Operator {
     /// The built-in operator with that ATen name, such as `add.Tensor`. The prefix `aten::` and the overload
     /// `.default` may be given.
     pub fn named(name: &str) -> Result<&'static Self> {
-        let bare = name.strip_prefix("aten::").unwrap_or(name);
-        let index = table().by_name.get(bare.strip_suffix(".default").unwrap_or(bare));
-        index.map(|&index| &table().operators[index]).ok_or_else(|| Error::unknown_operator(name))
+        Self::find(name).ok_or_else(|| unknown(name, Self::all().map(Self::name)))
+    }
+
+    pub(super) fn find(name: &str) -> Option<&'static Self> {
+        table().by_name.get(bare_name(name)).map(|&index| &table().operators[index])
     }
 
     /// The built-in operator whose arguments a kernel of that name is given.
@@ -133,6 +135,17 @@ pub(crate) struct Table {
     kernels: FxHashMap<&'static str, usize>,
     /// It only collects the forms of one custom operator.
     pub(super) custom: bool,
+}
+
+/// Without the prefix `aten::` and the overload `.default`.
+pub(super) fn bare_name(name: &str) -> &str {
+    let bare = name.strip_prefix("aten::").unwrap_or(name);
+    bare.strip_suffix(".default").unwrap_or(bare)
+}
+
+/// The error for a name that is not among those known, with the ones that may have been meant.
+pub(super) fn unknown(name: &str, known: impl Iterator<Item = &'static str>) -> Error {
+    Error::unknown_operator(name, spelling::neighbours(name, &Vec::from_iter(known)))
 }
 
 /// Parses a schema that is part of this crate.

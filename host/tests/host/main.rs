@@ -1,10 +1,13 @@
 //! The host as an application sees it, on the built-in and the example drivers.
 
 mod calls;
+mod checkpoints;
 mod command;
 mod constraints;
 mod custom;
 mod deferral;
+mod deployment;
+mod display;
 mod events;
 mod faults;
 mod fitting;
@@ -14,10 +17,12 @@ mod lists;
 mod loading;
 mod memory;
 mod meta;
+mod methods;
 mod opcheck;
 mod pointwise;
 mod profile;
 mod profile_commands;
+mod quantized;
 mod results;
 mod routes;
 mod row_fusion;

@@ -40,6 +40,7 @@ pub type OpdockSubject = u32;
 /// | `dtypes` | integers | all ten | The dtypes that its kernels and programs load and store. Any other is only uploaded and downloaded. |
 /// | `compute_types` | integers | all seven | The types of the values that it computes with. |
 /// | `flushes_subnormals` | bool | false | A subnormal f32 or f64 may be read or written as zero. |
+/// | `is_cpu` | bool | false | It computes on the host's own processor, so an application that asks for the best device gets an accelerator first. Since ABI 1.1. |
 /// | `unavailable` | text | absent | Why it cannot be opened, and what would help. |
 pub const OPDOCK_SUBJECT_DEVICE: OpdockSubject = 1;
 

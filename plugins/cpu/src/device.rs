@@ -67,7 +67,7 @@ impl Driver for Cpu {
         let system = System::new_with_specifics(wanted)?;
         let model = system.cpus().first().map_or("CPU", |cpu| cpu.brand());
         let device = DeviceInfo::new(model).runtime_version(Simd::available()[0].name());
-        let device = device.block_bytes(BLOCK_BYTES);
+        let device = device.block_bytes(BLOCK_BYTES).is_cpu();
         Ok(vec![device.memory(system.total_memory().try_into().unwrap_or(usize::MAX))])
     }
 

@@ -58,6 +58,7 @@ impl Device {
         info.dtypes.retain(|&dtype| f64 || dtype != DType::F64);
         info.compute_types.retain(|&ty| f64 || ty != Type::F64);
         info.flushes_subnormals = !self.f32_has(ffi::CL_FP_DENORM);
+        info.is_cpu = self.number(ffi::CL_DEVICE_TYPE) & ffi::CL_DEVICE_TYPE_CPU != 0;
         info.unavailable = self.obstacle().map(Into::into);
         info
     }

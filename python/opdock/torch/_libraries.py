@@ -1,14 +1,15 @@
 """Adds the device to the libraries that keep a closed list of device types.
 
-It was tried on safetensors 0.8, transformers 5.27 and kernels 0.19. accelerate 1.16 and peft 0.22
-need nothing more, and Lightning has an extension point, which `lightning.py` uses.
+It was tried on safetensors 0.8, transformers 5.27, kernels 0.19 and torchao 0.18. accelerate 1.16 and
+peft 0.22 need nothing more, and Lightning has an extension point, which `lightning.py` uses.
 """
 
 import sys
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -105,11 +106,53 @@ def _adapt_kernels() -> None:
     wrap(module, "_validate_device_type", lambda own, name: None if name == "opdock" else own(name))
 
 
+def _int8_linear(original: Function, func: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+    """torchao would widen all of a weight for each call, to multiply with `mm`."""
+    if func is not torch.nn.functional.linear or kwargs or not _is_weight_only(*args[:2]):
+        return original(func, types, args, kwargs or {})
+    rows, weight, bias = (*args, None)[:3]
+    scales = weight.scale.flatten().to(rows.dtype).expand(len(weight))
+    product = torch._weight_int8pack_mm(rows.reshape(-1, rows.shape[-1]), weight.qdata, scales)
+    product = product.view(*rows.shape[:-1], len(weight))
+    return product if bias is None else product + bias.to(rows.dtype)
+
+
+def _is_weight_only(rows: Tensor, weight: Any) -> bool:
+    """Whether it is the plain int8 product, with a scale for each row. That has no gradient."""
+    return (
+        rows.device.type == "opdock"
+        and type(rows) is Tensor
+        and not (rows.requires_grad and torch.is_grad_enabled())
+        and weight.dim() == 2
+        and getattr(weight, "block_size", [0])[-1] == weight.shape[-1]
+        and weight.act_quant_kwargs is None
+        and weight.act_pre_scale is None
+    )
+
+
+def _int4_packing(original: Function, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torchao asks CUDA for its generation, wherever the weight is."""
+    if weight.device.type != "opdock":
+        return original(weight, *args, **kwargs)
+    with patch.object(torch.cuda, "get_device_capability", lambda: (8, 0)):
+        return original(weight, *args, **kwargs)
+
+
+def _adapt_torchao() -> None:
+    from torchao.quantization import Int4TilePackedTo4dTensor, Int8Tensor
+
+    linear = partial(_int8_linear, Int8Tensor.__torch_function__)
+    Int8Tensor.__torch_function__ = classmethod(lambda _, *args, **kwargs: linear(*args, **kwargs))
+    wrap(Int4TilePackedTo4dTensor, "from_hp", _int4_packing)
+
+
 @cache
 def adapt() -> None:
     if find_spec("safetensors"):
         _adapt_safetensors()
     if find_spec("kernels"):
         _adapt_kernels()
+    if find_spec("torchao"):
+        _adapt_torchao()
     if find_spec("transformers") and find_spec("accelerate"):
         _adapt_transformers()

@@ -7,6 +7,7 @@ mod models;
 mod numbers;
 mod optional;
 mod products;
+mod quantized;
 mod rows;
 mod sizes;
 mod state;
@@ -126,6 +127,7 @@ pub fn defects() -> impl Iterator<Item = (usize, &'static Defect)> {
         attention::DEFECTS,
         convolution::DEFECTS,
         models::DEFECTS,
+        quantized::DEFECTS,
     ];
     (crate::UNDECLARED + 1..).zip(tables.into_iter().flatten())
 }

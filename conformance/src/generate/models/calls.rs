@@ -278,6 +278,23 @@ pub(super) fn product(b: &mut Builder, shape: &[i64]) -> Option<()> {
     b.set("out", |_| Some(out.clone()))
 }
 
+pub(super) fn quantized(b: &mut Builder, shape: &[i64]) -> Option<()> {
+    let &[rows, mut depth, columns] = shape.as_array()?;
+    let codes = match b.op() {
+        "_int_mm" => ordered(&b.meta, &[depth, columns], &[1, 0], DType::I8),
+        "_weight_int8pack_mm" => b.dense(&[columns, depth], DType::I8),
+        _ => {
+            let group: i64 = b.random.choice([32, 32, 64, 128, 256])?;
+            depth = (depth + group - 1) / group * group;
+            b.option("qGroupSize", group);
+            b.tensors("qScaleAndZeros", &[depth / group, columns, 2])?;
+            b.dense(&[columns, depth / 2], DType::U8)
+        }
+    };
+    b.set("mat2", |_| codes.clone())?;
+    b.tensors("self", &[rows, depth]).and(b.tensors("scales", &[columns]))
+}
+
 pub(super) fn convolution(b: &mut Builder, shape: &[i64]) -> Option<()> {
     let &[images, groups, channels, filters, height, width, kernel, stride] = shape.as_array()?;
     let (transposed, stride) = (stride < 0, stride.abs());

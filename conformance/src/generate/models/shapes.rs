@@ -59,6 +59,21 @@ static PRODUCTS: Family = Family {
     ..ORDINARY
 };
 
+/// The rows, the depth and the columns of linear layers with quantized weights, mostly in decoding.
+#[rustfmt::skip]
+static QUANTIZED: Family = Family {
+    shapes: &[
+        &[1, 4096, 4096], &[1, 14336, 1024], &[4, 2048, 4096], &[16, 4096, 1024], &[512, 1536, 1536],
+        &[1, 256, 128_256],
+    ],
+    heavy: 0,
+    cut: &[0],
+    varied: &[0, 1, 2],
+    copies: [2, 1],
+    build: calls::quantized,
+    ..ORDINARY
+};
+
 /// The images, the groups, a group's channels and filters, the height and width, the kernel and the
 /// stride, which is negative for a transposed convolution.
 #[rustfmt::skip]
@@ -166,6 +181,7 @@ pub(super) fn family(op: &str) -> Option<&'static Family> {
         native_group_norm_backward max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d \
         upsample_nearest2d upsample_bilinear2d";
     Some(match op {
+        "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" => &QUANTIZED,
         _ if factors(op).is_some() => &PRODUCTS,
         "convolution" => &CONVOLUTIONS,
         "convolution_backward" => &CONVOLUTIONS_BACKWARD,

@@ -42,7 +42,7 @@ impl Driver for Reference {
     type Buffer = Buffer;
 
     fn devices() -> Result<Vec<DeviceInfo>> {
-        Ok(vec![DeviceInfo::new("the core kernels in scalar Rust, computed in f64")])
+        Ok(vec![DeviceInfo::new("the core kernels in scalar Rust, computed in f64").is_cpu()])
     }
 
     fn open(_index: usize, _options: &Options) -> Result<Self> {

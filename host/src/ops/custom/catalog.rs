@@ -86,7 +86,7 @@ impl Catalog {
     pub(super) fn definition(&self, operator: &Operator) -> Result<Arc<Definition>> {
         match self.0.read().get(operator.name()) {
             Some((known, definition)) if std::ptr::eq(*known, operator) => Ok(definition.clone()),
-            _ => Err(Error::unknown_operator(operator.name())),
+            _ => Err(Error::unknown_operator(operator.name(), Vec::new())),
         }
     }
 }

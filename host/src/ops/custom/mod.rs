@@ -34,17 +34,25 @@ pub use function::{Argument, Function, Results};
 pub use opcheck::{Report, Verdict, opcheck};
 pub(crate) use schema::{is_custom_name, parse};
 
-use crate::{Device, Error, Operator, Result};
+use super::table::{bare_name, unknown};
+use crate::{Device, Operator, Result};
 
 impl Device {
     /// The operator with that name: a built-in one, one that its runtime has
     /// [defined](crate::Runtime::define), or one that a loaded plugin brings.
     pub fn operator(&self, name: &str) -> Result<&'static Operator> {
-        if !is_custom_name(name) {
-            return Operator::named(name);
+        self.find_operator(name).ok_or_else(|| unknown(name, self.operator_names()))
+    }
+
+    pub(super) fn find_operator(&self, name: &str) -> Option<&'static Operator> {
+        match is_custom_name(name) {
+            true => self.catalog().named(bare_name(name)),
+            false => Operator::find(name),
         }
-        let found = self.catalog().named(name.strip_suffix(".default").unwrap_or(name));
-        found.ok_or_else(|| Error::unknown_operator(name))
+    }
+
+    pub(super) fn operator_names(&self) -> impl Iterator<Item = &'static str> {
+        self.operators().into_iter().map(Operator::name)
     }
 
     /// Every [`operator`](Self::operator): the built-in ones, then the others by name.

@@ -14,7 +14,7 @@ mod norm;
 mod optimizers;
 mod polygamma;
 mod polynomials;
-mod quantized;
+pub(crate) mod quantized;
 mod random;
 mod sparse;
 

@@ -110,6 +110,10 @@ impl Plugin {
         }
     }
 
+    pub(crate) fn has_certificate(&self) -> bool {
+        !self.0.trust.lock().certified.is_empty()
+    }
+
     /// Holds a device that has just been opened to its certificates, now and later.
     pub(super) fn admit(&self, device: &opdock_driver::Device) {
         let mut trust = self.0.trust.lock();

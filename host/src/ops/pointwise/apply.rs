@@ -182,12 +182,9 @@ impl Checked {
                 Term::Tensor(tensor) if !std::ptr::eq(tensor, first) => {
                     let name = || entry.name(slot);
                     irregular |= tensor.device() != first.device();
-                    ensure!(
-                        !irregular || entry.transfers,
-                        "{} ({tensor:?}) is not on {}",
-                        name(),
-                        first.device()
-                    );
+                    if irregular && !entry.transfers {
+                        tensor.check_on(first.device(), name())?;
+                    }
                     ensure!(
                         role != Role::Parameter || tensor.rank() == 0,
                         "{} ({tensor:?}) must be 0-dimensional",

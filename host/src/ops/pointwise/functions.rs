@@ -6,6 +6,7 @@ use opdock_base::promote::DTypes;
 
 use super::Entry;
 use super::Typing::{Float, Promoted};
+use super::logic::as_integer;
 use crate::ops::Table;
 use crate::ops::program::{Expr, Type};
 
@@ -53,8 +54,8 @@ pub(super) fn define(table: &mut Table) {
         Entry::binary("hypot", Promoted, |[x, y], _| hypot(x.abs(), y.abs()))
             .on(DTypes::FLOATS)
             .means("Computes sqrt(self * self + other * other), without overflow in the squares."),
-        Entry::unary("angle", Float, |[x], _| x.is_nan().select(x, x.lt(0).select(x.like(PI), 0)))
-            .means("Gives the angle of each element in the complex plane: pi if it is negative, else 0."),
+        Entry::unary("angle", Float, |[x], _| x.is_nan().select(x, as_integer(x).lt(0).select(x.like(PI), 0)))
+            .means("Gives the angle of each element in the complex plane: pi if its sign bit is set, else 0."),
         Entry::unary("sinh", Float, |[x], _| odd(x, sinh))
             .means("Gives the hyperbolic sine of each element."),
         Entry::unary("cosh", Float, |[x], _| cosh(x.abs()))

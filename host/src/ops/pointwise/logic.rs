@@ -122,7 +122,7 @@ fn truth(x: Expr<'_>) -> Expr<'_> {
 }
 
 /// A float's bits, as a signed integer.
-fn as_integer(x: Expr<'_>) -> Expr<'_> {
+pub(super) fn as_integer(x: Expr<'_>) -> Expr<'_> {
     match x.ty() {
         Type::F32 => x.bitcast(Type::I32),
         Type::F64 => x.bitcast(Type::I64),

@@ -111,7 +111,7 @@ impl Builder {
         self.run(&stores, |bound| {
             let shape = values[0].1.shape();
             for target in targets.clone() {
-                ensure!(target.device() == &self.device, "{target:?} is not on {}", self.device);
+                target.check_on(&self.device, "a target")?;
                 ensure!(
                     target.shape() == shape && *broadcast(&bound.shape, shape)? == *shape,
                     "values of shape {:?} cannot be stored in {target:?}",
@@ -212,11 +212,7 @@ impl Builder {
             for &input in &bound.compiled.inputs {
                 let operand = match &sources[input] {
                     Source::Tensor(tensor) => {
-                        ensure!(
-                            tensor.device() == &self.device,
-                            "{tensor:?} is not on {}",
-                            self.device
-                        );
+                        tensor.check_on(&self.device, "an input")?;
                         (*bound.tensors.push_mut(tensor)).into()
                     }
                     Source::Position(layout) => {

@@ -78,7 +78,7 @@ impl Builder {
         self.bind_rows(dims, &stores, |rows| {
             for (target, &per_row) in targets.clone().zip(&rows.per_row) {
                 let shape = if per_row { &rows.kept } else { &rows.bound.shape };
-                ensure!(target.device() == &self.device, "{target:?} is not on {}", self.device);
+                target.check_on(&self.device, "a target")?;
                 ensure!(
                     target.shape() == &shape[..],
                     "values of shape {shape:?} cannot be stored in {target:?}"

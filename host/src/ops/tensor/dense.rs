@@ -37,6 +37,12 @@ impl Tensor {
         call!("mean.dim", self, dims, keepdim)
     }
 
+    /// The variance along `dims`, or along all if there are none. The sum of squares is divided by
+    /// the count less `correction`, which PyTorch sets to 1 by default.
+    pub fn var(&self, dims: &[i64], correction: i64, keepdim: bool) -> Result<Self> {
+        call!("var.correction", self, dims, correction, keepdim)
+    }
+
     /// The greatest element along `dims`, or along all if there are none. NaN is the greatest.
     pub fn amax(&self, dims: &[i64], keepdim: bool) -> Result<Self> {
         call!("amax", self, dims, keepdim)

@@ -1,12 +1,18 @@
 //! Strided tensors.
 
+mod arithmetic;
 mod batched;
 mod dense;
+mod display;
+mod einsum;
+mod images;
 mod indexing;
 mod nn;
 mod pinned;
 mod pointwise;
 mod random;
+mod shaping;
+mod subscript;
 mod transfer;
 mod views;
 
@@ -18,6 +24,7 @@ use opdock_plugin::DType;
 
 pub use pinned::PinnedBuffer;
 pub use pointwise::Operand;
+pub use subscript::{Subscript, Subscripts};
 
 use crate::ops::router::caller;
 use crate::{Device, MemoryFormat, Result, Scalar};
@@ -29,6 +36,16 @@ use opdock_base::layout::{self, Layout, Overlap};
 /// Cloning makes another view of the same elements; [`duplicate`](Self::duplicate) copies them.
 /// Methods have ATen's names and meanings, and those that end in `_` work in place. Calls from
 /// several threads take effect one launch at a time, in some order.
+///
+/// `+`, `-`, `*` and `/` take tensors and numbers. They give a `Result`, and take one on either side:
+///
+/// ```
+/// # use opdock::{Runtime, Tensor};
+/// # let device = Runtime::new().device("reference")?;
+/// let x = Tensor::from_slice(&device, &[1.0_f32, 2.0], &[2])?;
+/// assert_eq!((2.0 * &x + x.relu()? - &x)?.to_vec::<f32>()?, [2.0, 4.0]);
+/// # Ok::<(), opdock::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     view: View,
@@ -214,6 +231,18 @@ impl Tensor {
     #[inline]
     pub(crate) fn overlap(&self, other: &Self) -> Overlap {
         self.view.overlap(&other.view)
+    }
+
+    /// Refuses an operand that is on another device.
+    #[inline]
+    pub(crate) fn check_on(&self, device: &Device, name: &str) -> Result<()> {
+        ensure!(
+            self.device() == device || self.device().name() != device.name(),
+            "{name} ({self:?}) is on a second opening of {device}, by another runtime or another \
+             `open`, which has memory of its own; move it with `to_device`"
+        );
+        ensure!(self.device() == device, "{name} ({self:?}) is not on {device}");
+        Ok(())
     }
 
     /// Refuses a target in which two elements are one.

@@ -7,6 +7,7 @@
 mod copy;
 mod matrix;
 mod parallel;
+mod quantized;
 mod routines;
 mod serial;
 #[cfg(test)]
@@ -23,6 +24,7 @@ use std::sync::{Mutex, MutexGuard, TryLockError};
 
 pub(crate) use matrix::{Matrix, Panels, Product};
 use opdock_plugin::Result;
+pub(crate) use quantized::QuantizedProduct;
 use routines::Routines;
 pub(crate) use routines::Sum;
 

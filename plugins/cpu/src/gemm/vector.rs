@@ -115,7 +115,7 @@ pub(super) struct Portable<L, T, const N: usize>([T; N], PhantomData<L>);
 
 impl<L: Level, T: Lane, const N: usize> Portable<L, T, N> {
     #[inline(always)]
-    fn from_lanes(lane: impl Fn(usize) -> T) -> Self {
+    pub(super) fn from_lanes(lane: impl Fn(usize) -> T) -> Self {
         let mut lanes = [T::default(); N];
         for (index, value) in lanes.iter_mut().enumerate() {
             *value = lane(index);

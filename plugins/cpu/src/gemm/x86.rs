@@ -5,6 +5,7 @@ use std::arch::x86_64::*;
 use opdock_plugin::DType;
 
 use super::matrix::Element;
+use super::quantized::Decoder;
 use super::vector::{Lane, Square, Vector};
 use crate::simd::{Avx2, Avx512, SQUARE};
 
@@ -130,6 +131,26 @@ unsafe fn store_lanes<E: Element, const N: usize>(lanes: [f32; N], to: *mut E) {
         }
         for (lane, value) in lanes.into_iter().enumerate() {
             value.write(to.add(lane));
+        }
+    }
+}
+
+impl Decoder for __m256 {
+    #[inline(always)]
+    unsafe fn signed_bytes(from: *const u8) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast()))) }
+    }
+
+    #[inline(always)]
+    unsafe fn nibbles(from: *const u8) -> [Self; 2] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (bytes, eight) =
+                (_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())), Self::splat(8.0));
+            let high = _mm256_cvtepi32_ps(_mm256_srli_epi32::<4>(bytes));
+            let low = _mm256_cvtepi32_ps(_mm256_and_si256(bytes, _mm256_set1_epi32(15)));
+            [_mm256_sub_ps(high, eight), _mm256_sub_ps(low, eight)]
         }
     }
 }

@@ -12,6 +12,7 @@ mod lanes;
 mod matmul;
 mod max_pool;
 mod nonzero;
+mod quantized;
 mod radix;
 mod scan;
 mod scatter;
@@ -53,5 +54,7 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
         kernel(KernelInfo::new("max_pool2d_with_indices", &[DType::F32]), max_pool::run),
         kernel(KernelInfo::new("topk", WIDE), topk::run),
         kernel(KernelInfo::new("nonzero", DType::ALL), nonzero::run),
+        kernel(KernelInfo::new("_weight_int8pack_mm", SUMMED_IN_F32), quantized::int8),
+        kernel(KernelInfo::new("_weight_int4pack_mm", SUMMED_IN_F32), quantized::int4),
     ]
 }

@@ -23,7 +23,12 @@ enum { NO_MASK, BOOL_MASK, F32_MASK, OWN_MASK };
     SHARED T weights[TILE][TILE + PADDING];
 
 // A block's results are CHUNKS squares wide.
+// More than a few come only of small squares. Unrolled, their barriers take PoCL minutes to compile.
+#if CHUNKS <= 4
 #define EACH_CHUNK UNROLL_ON_GPU for (u32 c = 0; c < CHUNKS; c++)
+#else
+#define EACH_CHUNK _Pragma("unroll 1") for (u32 c = 0; c < CHUNKS; c++)
+#endif
 #define DECLARE_TOTALS(totals)  \
     T totals[CHUNKS][OWN][OWN]; \
     EACH_CHUNK EACH_ROW EACH_COLUMN totals[c][i][j] = 0;

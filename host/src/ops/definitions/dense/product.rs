@@ -86,17 +86,21 @@ pub(super) fn product_shape(a: &Tensor, b: &Tensor, [left, right]: [&str; 2]) ->
     if a.numel() > 0 && b.numel() > 0 {
         DTypes::NUMBERS.check(a.dtype(), left)?;
     }
+    check_one_dtype(a, b, [left, right])?;
     let mismatch = || invalid!("{left} ({a:?}) cannot multiply {right} ({b:?})");
     let ((a_batch, a_matrix), (b_batch, b_matrix)) = (split_batch(a), split_batch(b));
     match (a_matrix, b_matrix) {
-        ([rows @ .., inner], [b_inner, columns @ ..])
-            if inner == b_inner && a.dtype() == b.dtype() =>
-        {
+        ([rows @ .., inner], [b_inner, columns @ ..]) if inner == b_inner => {
             let batch = broadcast(a_batch, b_batch).map_err(|_| mismatch())?;
             Ok(batch.iter().chain(rows).chain(columns).copied().collect())
         }
         _ => Err(mismatch()),
     }
+}
+
+fn check_one_dtype(a: &Tensor, b: &Tensor, [left, right]: [&str; 2]) -> Result<()> {
+    ensure!(a.dtype() == b.dtype(), "{left} ({a:?}) and {right} ({b:?}) must have one dtype");
+    Ok(())
 }
 
 /// The leading extents, and the last two.
@@ -234,8 +238,13 @@ fn plan_matmul(args: Args<'_>) -> Result<Plan<'_>> {
 fn plan_linear(args: Args<'_>) -> Result<Plan<'_>> {
     let (input, weight, bias): (&Tensor, &Tensor, Option<&Tensor>) = args.unpack()?;
     ensure!(matches!(weight.rank(), 1 | 2), "weight ({weight:?}) must have rank 1 or 2");
+    check_one_dtype(input, weight, ["input", "weight"])?;
+    ensure!(
+        input.shape().last() == weight.shape().last(),
+        "input ({input:?}) and weight ({weight:?}) must have the same last extent"
+    );
     let transposed = weight.t()?;
-    let shape = product_shape(input, &transposed, ["input", "the transposed weight"])?;
+    let shape = product_shape(input, &transposed, ["input", "weight"])?;
     bias.map_or(Ok(()), |bias| check_addend(bias, "bias", input, &shape))?;
     Ok(Plan::new([OutputMeta::new(&shape, input.dtype())?], move || {
         let Some(bias) = bias else { return input.matmul(&transposed) };

@@ -145,20 +145,27 @@ fn plan_logarithmic(args: Args<'_>) -> Result<Plan<'_>> {
     DTypes::FLOATS.check(source.dtype(), "self")?;
     let dim = source.axis(dim)?;
     Ok(Plan::new([OutputMeta::new(source.shape(), source.dtype())?], move || {
-        let mut sums = along(source, dim)?;
-        let length = sums.size(1)?;
+        // A sum is `exp(greatest) * (1 + excess)`, so that a large logarithm is rounded only once.
+        let (mut greatest, wide) = (along(source, dim)?, core::wide(source.dtype()));
+        let blank = |like: &Tensor| Tensor::empty(args.device, like.shape(), wide);
+        let mut excess = Tensor::zeros(args.device, greatest.shape(), wide)?;
+        let length = greatest.size(1)?;
         for run in (0..).map(|power| 1 << power).take_while(|&run| run < length) {
-            let p = Builder::new(args.device);
-            let next = Tensor::empty(args.device, sums.shape(), core::wide(source.dtype()))?;
-            next.narrow(1, 0, run)?.copy_(&sums.narrow(1, 0, run)?)?;
-            let [a, b] = [0, run].map(|start| sums.narrow(1, start, length - run));
-            let (a, b) = (p.load(&a?), p.load(&b?));
+            let (p, next) = (Builder::new(args.device), [blank(&greatest)?, blank(&excess)?]);
+            let part = |tensor: &Tensor, start| tensor.narrow(1, start, length - run);
+            next[0].narrow(1, 0, run)?.copy_(&greatest.narrow(1, 0, run)?)?;
+            next[1].narrow(1, 0, run)?.copy_(&excess.narrow(1, 0, run)?)?;
+            let (a, b) = (p.load(&part(&greatest, 0)?), p.load(&part(&greatest, run)?));
+            let (of_a, of_b) = (p.load(&part(&excess, 0)?), p.load(&part(&excess, run)?));
             // Equal infinities have no difference.
-            let gap = a.eq(b).select(0, (a - b).abs());
-            p.store(&[(a.max(b) + (-gap).exp().log1p(), &next.narrow(1, run, length - run)?)])?;
-            sums = next;
+            let ratio = (-a.eq(b).select(0, (a - b).abs())).exp();
+            let (upper, lower) = (a.lt(b).select(of_b, of_a), a.lt(b).select(of_a, of_b));
+            let sum = upper + (lower + 1) * ratio;
+            p.store(&[(a.max(b), &part(&next[0], run)?), (sum, &part(&next[1], run)?)])?;
+            [greatest, excess] = next;
         }
-        sums.reshape(source.shape())
+        let p = Builder::new(args.device);
+        p.map(p.load(&greatest) + p.load(&excess).log1p(), source.dtype())?.reshape(source.shape())
     }))
 }
 

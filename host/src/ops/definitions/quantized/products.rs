@@ -4,7 +4,7 @@ use opdock_base::promote::DTypes;
 use opdock_base::{ensure, invalid};
 
 use crate::ops::definitions::core::{matmul, wide};
-use crate::ops::definitions::nn::blocks::{blocks, scratch};
+use crate::ops::definitions::nn::blocks::{Block, blocks, scratch};
 use crate::ops::program::Builder;
 use crate::ops::sample::values;
 use crate::ops::{Args, Bound, OutputMeta, Plan, Sampler, Table};
@@ -33,7 +33,7 @@ fn plan_integers(args: Args<'_>) -> Result<Plan<'_>> {
     DTypes::of(&[DType::I8, DType::U8]).check(rows.dtype(), "self")?;
     let shape = product_shape(rows, weights, 0)?;
     Ok(Plan::new([OutputMeta::new(&shape, DType::I32)?], move || {
-        multiply(rows, weights, None, DType::I32)
+        by_blocks(rows, shape[1], None, DType::I32, |block| block.of(weights, [1]))
     }))
 }
 
@@ -46,7 +46,7 @@ fn plan_weighted(args: Args<'_>) -> Result<Plan<'_>> {
         "scales ({scales:?}) must hold one {dtype} for each row of mat2 ({weights:?})"
     );
     Ok(Plan::new([OutputMeta::new(&shape, dtype)?], move || {
-        multiply(rows, &weights.t()?, Some(scales), dtype)
+        by_blocks(rows, shape[1], Some(scales), dtype, |block| block.of(weights, [0])?.t())
     }))
 }
 
@@ -59,19 +59,20 @@ fn product_shape(rows: &Tensor, weights: &Tensor, inner: usize) -> Result<[i64; 
     }
 }
 
-/// `rows [M, K] @ weights [K, N]`, with each column times its scale.
-fn multiply(
+/// `rows [M, K] @ weights [K, N]`, with each column times its scale. `weights` gives a block of
+/// their columns.
+pub(super) fn by_blocks(
     rows: &Tensor,
-    weights: &Tensor,
+    columns: i64,
     scales: Option<&Tensor>,
     dtype: DType,
+    weights: impl Fn(&Block) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let (device, [count, length], columns) =
-        (rows.device(), [rows.size(0)?, rows.size(1)?], weights.size(1)?);
+    let (device, [count, length]) = (rows.device(), [rows.size(0)?, rows.size(1)?]);
     let result = Tensor::empty(device, &[1, count, columns], dtype)?;
     let rows = rows.to_dtype(wide(dtype))?.unsqueeze(0)?;
     for block in blocks(device, &[columns], (length + count).min(scratch(device) / THINNEST)) {
-        let sums = matmul(&rows, &block.of(weights, [1])?.unsqueeze(0)?)?;
+        let sums = matmul(&rows, &weights(&block)?.unsqueeze(0)?)?;
         let p = Builder::new(device);
         let value = match scales {
             Some(scales) => p.load(&sums) * p.load(&block.of(scales, [0])?),

@@ -1,5 +1,8 @@
 //! The plugins, devices and settings of one application.
 
+mod choice;
+mod trust;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,6 +13,9 @@ use opdock_driver::{Stream, reference};
 use opdock_plugin::{Options, Table};
 use parking_lot::Mutex;
 use rustc_hash::FxHashSet;
+
+pub use choice::Choice;
+pub use trust::Certificates;
 
 use crate::ops::custom::{Catalog, CustomOp};
 use crate::ops::device::{RandomStream, Settings};
@@ -33,6 +39,7 @@ const PLUGIN_PATH: &str = "OPDOCK_PLUGIN_PATH";
 pub struct Runtime {
     pub(crate) settings: Arc<Settings>,
     catalog: Arc<Catalog>,
+    certificates: Certificates,
     registry: Mutex<Registry>,
 }
 
@@ -52,11 +59,13 @@ pub struct RuntimeBuilder {
     pub(crate) exec: opdock_exec::Settings,
     /// Hears of all calls from the start.
     pub(crate) observer: Option<Arc<dyn CallObserver>>,
+    certificates: Certificates,
 }
 
 impl Default for RuntimeBuilder {
     fn default() -> Self {
-        Self { exec: opdock_exec::Settings::new(open_host), observer: None }
+        let exec = opdock_exec::Settings::new(open_host);
+        Self { exec, observer: None, certificates: Certificates::default() }
     }
 }
 
@@ -96,6 +105,12 @@ impl RuntimeBuilder {
         self
     }
 
+    /// What to do about the certificates that lie beside plugins. By default they are honoured.
+    pub fn certificates(mut self, policy: Certificates) -> Self {
+        self.certificates = policy;
+        self
+    }
+
     /// The runtime.
     pub fn build(self) -> Runtime {
         self.build_with(Arc::default())
@@ -109,7 +124,7 @@ impl RuntimeBuilder {
         let registry = Mutex::new(Registry { plugins: plugins.collect(), ..Registry::default() });
         let settings = Settings::new(Arc::new(self.exec), Arc::downgrade(&catalog));
         self.observer.map(|observer| settings.observe(observer));
-        Runtime { settings: Arc::new(settings), catalog, registry }
+        Runtime { settings: Arc::new(settings), catalog, certificates: self.certificates, registry }
     }
 }
 
@@ -179,16 +194,17 @@ impl Runtime {
         *self.settings.random.lock() = RandomStream { seed, index: 0 };
     }
 
-    /// Loads one plugin, which is native code with this process's rights.
+    /// Loads one plugin, which is native code with this process's rights. It is held to the
+    /// [certificates](Certificates) that lie beside it.
     ///
     /// Of two drivers with one name, the newer version serves that name from then on, or the one
     /// loaded last if they tie. [`open`](Self::open) reaches either.
     pub fn load(&self, path: impl AsRef<Path>) -> Result<Plugin> {
-        self.add(self.load_file(path.as_ref())?)
+        self.add(self.load_honouring(path.as_ref())?)
     }
 
     /// The plugin in a file, which does not serve its name yet.
-    pub(crate) fn load_file(&self, path: &Path) -> Result<Plugin> {
+    fn load_file(&self, path: &Path) -> Result<Plugin> {
         let (driver, files) = (opdock_driver::Plugin::load(path)?, &mut self.registry.lock().files);
         match files.iter().find(|known| known.path() == driver.path()) {
             Some(known) => Ok(known.clone()),
@@ -238,7 +254,8 @@ impl Runtime {
         self.registry.lock().plugins.clone()
     }
 
-    /// Why each file in a folder or in the environment was passed over.
+    /// Why each file in a folder or in the environment was passed over, and each driver that another
+    /// of its name has displaced.
     pub fn skipped(&self) -> Vec<Error> {
         self.registry.lock().skipped.clone()
     }
@@ -275,14 +292,14 @@ impl Runtime {
     }
 
     /// Opens a plugin's device anew, with a queue, a pool and counters of its own. It heeds the
-    /// plugin's certificate, if that was [loaded](Self::load_certified) with one.
+    /// plugin's certificate, if it has one.
     pub fn open(&self, plugin: &Plugin, index: usize) -> Result<Device> {
         let opened = open_tuned(plugin.driver(), index, &self.settings.exec.options)?;
         Ok(Device::new(plugin, opened, self.settings.clone())?.keeping(&self.catalog))
     }
 
     /// Makes a certified device's driver serve its name, whatever its version.
-    pub(crate) fn adopt(&self, device: &Device) -> Result<()> {
+    fn adopt(&self, device: &Device) -> Result<()> {
         let name = device.plugin().name();
         let same_file = |known: &Plugin| known.path() == device.plugin().path();
         let mut registry = self.registry.lock();
@@ -302,19 +319,22 @@ impl Runtime {
         if [reference::NAME, META].contains(&plugin.name()) {
             return Err(refusal(format!("the name {:?} is the host's own", plugin.name())));
         }
-        let Registry { plugins, devices, .. } = &mut *self.registry.lock();
+        let Registry { plugins, devices, skipped, .. } = &mut *self.registry.lock();
         let known = plugins.iter_mut().find(|known| known.name() == plugin.name());
         let newer = |known: &&&mut Plugin| known.version().cmp_precedence(plugin.version()).is_gt();
         if known.as_ref().is_some_and(|it| it.path().is_some() && it.path() == plugin.path()) {
             return Ok(plugin);
         } else if let Some(known) = known.as_ref().filter(newer) {
             log::warn!("{plugin:?} is older than {known:?}, which stays in use");
+            skipped.extend(plugin.path().map(|_| refusal(format!("it is older than {known:?}"))));
             return Ok(plugin);
         }
         self.catalog.adopt(&plugin).map_err(|clash| refusal(clash.to_string()))?;
         match known {
             Some(known) => {
                 log::info!("{plugin:?} replaces {known:?}");
+                let reason = format!("{plugin:?} has replaced it");
+                skipped.extend(known.path().map(|path| Error::load(path, reason)));
                 devices.retain(|device| device.plugin().name() != plugin.name());
                 *known = plugin.clone();
             }
