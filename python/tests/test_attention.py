@@ -1,6 +1,7 @@
 """`scaled_dot_product_attention` with gradients, beside PyTorch's CPU."""
 
 import gc
+
 import pytest
 import torch
 from support import assert_close, assert_same_pass, moved
