@@ -52,7 +52,7 @@ pub fn save_sharded<'a>(
     }
     // The index comes last, so a folder that has one is whole.
     let index = Index { metadata: serde_json::json!({ "total_size": total }), weight_map };
-    replace(&folder.join(INDEX), |file| Ok(file.write_all(&serde_json::to_vec_pretty(&index)?)?))
+    replace(&folder.join(INDEX), |file| file.write_all(&serde_json::to_vec_pretty(&index)?))
 }
 
 fn named<'a>(

@@ -9,8 +9,8 @@ use crate::support::{close, counting, device, floats, read, refused, runtime};
 #[test]
 fn operators_take_tensors_numbers_and_results_on_either_side() -> Result<()> {
     let x = floats(&device("cpu"), &[1.0, 4.0]);
-    assert_eq!(read(&(1.0 - &x + 8.0 / &x)?), [8.0, -1.0]);
-    assert_eq!(read(&((-&x)? * 2 - x.sqrt()? / &x)?), [-3.0, -8.5]);
+    assert_eq!(read(&(1.0 - &x + (8.0 / &x)?)?), [8.0, -1.0]);
+    assert_eq!(read(&(((-&x)? * 2)? - x.sqrt()? / &x)?), [-3.0, -8.5]);
     refused(&x + counting(x.device(), &[3]) + &x, &["add"]);
     Ok(())
 }

@@ -34,9 +34,9 @@ pub(super) const DEFECTS: &[Defect] = &[
     defect(Index32Bit, "core::matmul", "in decoding, a column's index has 16 bits",
         Before(|c| if c[0].shape[1] <= 4 && c[0].row() >= 64 { c[1].limit(2, 1 << 16); c.outputs[0].limit(2, 1 << 16) })),
     defect(OffsetIgnored, "core::matmul", "whole tiles are loaded in vectors, which drop the low bits of the offset",
-        Before(|c| if is_large(&c) && c[0].row() % 32 == 0 && c[1].row() % 32 == 0 { c[1].offset &= !3 })),
+        Before(|c| if is_large(c) && c[0].row() % 32 == 0 && c[1].row() % 32 == 0 { c[1].offset &= !3 })),
     defect(Numerics, "core::matmul/bf16", "a large product's tiles go through f16, which has less range",
-        Before(|c| if is_large(&c) { c[0] = c[0].cast(DType::F16).cast(DType::BF16) })),
+        Before(|c| if is_large(c) { c[0] = c[0].cast(DType::F16).cast(DType::BF16) })),
     defect(TailOrVectorBody, "addmm/bf16", "in a large product, the last ragged tile of columns gets no bias",
         Instead(bias_of_whole_tiles)),
 

@@ -21,7 +21,7 @@ fn plan(args: Args<'_>) -> Result<Plan<'_>> {
     let (order, x): (i64, &Tensor) = args.unpack()?;
     ensure!(order >= 0, "n is {order}, but must not be negative");
     let dtype = if x.dtype().is_float() { x.dtype() } else { DType::F32 };
-    let layout = Layout::following(x.shape(), [x.layout()].into_iter())?;
+    let layout = Layout::following(x.shape(), [x.layout()])?;
     Ok(Plan::new([OutputMeta::Tensor { layout, dtype }], move || {
         let p = Builder::new(args.device);
         p.map(polygamma(order, p.load(x).cast(dtype.loads_as())), dtype)

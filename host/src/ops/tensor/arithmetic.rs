@@ -5,7 +5,7 @@ use std::ops;
 use crate::ops::call;
 use crate::{Result, Tensor};
 
-/// Each operator gives a `Result`, and takes one on either side, so a formula needs one `?`.
+/// Each operator gives a `Result`, and takes one as either operand, so a chain needs one `?`.
 macro_rules! operators {
     ($($trait:ident $method:ident,)*) => {$(
         operators!(@each $trait $method |a, b| {

@@ -37,7 +37,7 @@ use opdock_base::layout::{self, Layout, Overlap};
 /// Methods have ATen's names and meanings, and those that end in `_` work in place. Calls from
 /// several threads take effect one launch at a time, in some order.
 ///
-/// `+`, `-`, `*` and `/` take tensors and numbers. They give a `Result`, and take one on either side:
+/// `+`, `-`, `*` and `/` take tensors and numbers. They give a `Result`, and one operand may be a `Result`:
 ///
 /// ```
 /// # use opdock::{Runtime, Tensor};
