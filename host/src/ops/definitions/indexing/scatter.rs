@@ -215,7 +215,7 @@ fn sample_index_reduce(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
     if let (Reduction::Product, Some(source)) = (reduction, values[3].as_tensor()) {
         values[3] = core::near_one(s, source.shape())?.into();
     }
-    Ok([&values[..4], &values![name, s.flag()]].concat())
+    Ok([&values[..4], &[name.into(), s.flag().into()]].concat())
 }
 
 fn sample_index_add(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
