@@ -19,7 +19,7 @@ def _libraries() -> list[Path]:
 def load() -> None:
     """The CUDA driver in this process then finds them by their names."""
     for library in _libraries():
-        ctypes.CDLL(library)
+        ctypes.CDLL(str(library))
 
 
 def share() -> None:

@@ -110,7 +110,7 @@ def _int8_linear(original: Function, func: Any, types: Any, args: Any, kwargs: A
     """torchao would widen all of a weight for each call, to multiply with `mm`."""
     if func is not torch.nn.functional.linear or kwargs or not _is_weight_only(*args[:2]):
         return original(func, types, args, kwargs or {})
-    rows, weight, bias = (*args, None)[:3]
+    rows, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
     scales = weight.scale.flatten().to(rows.dtype).expand(len(weight))
     product = torch._weight_int8pack_mm(rows.reshape(-1, rows.shape[-1]), weight.qdata, scales)
     product = product.view(*rows.shape[:-1], len(weight))

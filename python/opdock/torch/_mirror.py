@@ -21,7 +21,9 @@ def mirror(read: Iterable[Tensor], overwritten: Iterable[Tensor]) -> dict[int, T
         if tensor.numel() == 0 or tensor._is_zerotensor():
             layout = tensor.shape, tensor.stride()
             copies[key] = torch.empty_strided(*layout, dtype=tensor.dtype, device="cpu")
-            copies[key].untyped_storage().fill_(0)
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(
+                copies[key].untyped_storage()
+            ).zero_()
         else:
             by_storage[tensor.untyped_storage().data_ptr()].append(tensor)
     for views in by_storage.values():

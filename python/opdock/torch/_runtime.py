@@ -57,7 +57,7 @@ def _fill_storage(tensor: Tensor) -> None:
         fill_new(tensor.as_strided([length], [1]))
 
 
-def _open_for_loading(storage: torch.UntypedStorage, location: str) -> None:
+def _open_for_loading(storage: object, location: str) -> None:
     """Loading is a use, which opens the first device. PyTorch's own loader then goes on."""
     if location.partition(":")[0] == "opdock":
         torch.empty(0, device="opdock:0")
