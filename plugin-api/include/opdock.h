@@ -238,6 +238,17 @@ typedef void *OpdockDevice;
 // output[i]))`. Each result has its operand's shape and dtype, and is absent unless its flag in
 // `output_mask` is set.
 //
+// **Quantized weights** have two optional kernels, whose `dtypes` are those of `self`. Sums are f32
+// at least, and the scales have the dtype of `self`. Since ABI 1.1.
+//
+// `_weight_int8pack_mm(self [M, K], mat2 [N, K], scales [N]) -> [M, N]`, with `mat2` in i8:
+// `out[m, n]` is `scales[n] * dot(self[m], mat2[n])`.
+//
+// `_weight_int4pack_mm(self [M, K], mat2 [N, K / 2], G, scales [K / G, N, 2]) -> [M, N]`, with
+// `mat2` in u8, where G is 32, 64, 128 or 256. Byte `[n, j]` has the code of weight `[n, 2 * j]` in
+// its high half, and that of `[n, 2 * j + 1]` in its low one. Weight `[n, k]` is `(code - 8) *
+// scales[k / G, n, 0] + scales[k / G, n, 1]`, and may be rounded to the dtype of `self`.
+//
 // **Rotary embedding** is an optional kernel, on floats. Since ABI 1.1.
 //
 // `rotary_embedding(input [.., E], cos [.., R], sin [.., R], interleaved) -> [.., E]`, with `2 * R
@@ -598,6 +609,7 @@ typedef const struct OpdockPlugin *(*OpdockEntry)(const struct OpdockServices *s
 // | `dtypes` | integers | all ten | The dtypes that its kernels and programs load and store. Any other is only uploaded and downloaded. |
 // | `compute_types` | integers | all seven | The types of the values that it computes with. |
 // | `flushes_subnormals` | bool | false | A subnormal f32 or f64 may be read or written as zero. |
+// | `is_cpu` | bool | false | It computes on the host's own processor, so an application that asks for the best device gets an accelerator first. Since ABI 1.1. |
 // | `unavailable` | text | absent | Why it cannot be opened, and what would help. |
 #define OPDOCK_SUBJECT_DEVICE 1
 
