@@ -45,7 +45,7 @@ fn a_refused_list_changes_nothing() {
     refused(foreach::add_(&list, &[list[0].clone(), list[0].clone()][..]), &["entry 1"]);
     refused(
         foreach::add_(&list[..1], &[floats(&device("cpu"), &[1.0])][..]),
-        &["other", "is not on"],
+        &["other", "second opening"],
     );
     refused(foreach::neg_(&[]), &["empty"]);
     assert_eq!(list.each_ref().map(read), [vec![1.0, 2.0], vec![3.0]]);
