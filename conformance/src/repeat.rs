@@ -75,7 +75,13 @@ impl<'a> Pair<'a> {
     fn expanded(&self) -> Result<Storage> {
         let (dtype, length) = (self.storage.dtype, self.large.end() as usize + GUARD);
         let mut bytes = opdock_base::zeroed(length.saturating_mul(dtype.size()))?;
-        let (poison, size) = (if dtype == DType::Bool { 1 } else { 0x7e }, dtype.size());
+        // It is huge but no NaN, whose bits a program that rewrites the storage would be free to change.
+        let poison = match dtype {
+            DType::Bool => 1,
+            DType::F16 => 0x7b,
+            _ => 0x7e,
+        };
+        let size = dtype.size();
         let is_dense = self.large.end() - self.large.offset == self.large.distinct() as i64;
         let (before, after) = bytes.split_at_mut((length - GUARD) * size);
         before[..if is_dense { self.large.offset as usize } else { length - GUARD } * size]

@@ -74,7 +74,8 @@ fn two_lengths(text: &str) -> Result<(usize, usize)> {
 }
 
 fn main() -> ExitCode {
-    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn,tk_encode=error")).init();
+    env_logger::Builder::from_env(env_logger::Env::new().default_filter_or("warn,tk_encode=error"))
+        .init();
     match run(&Arguments::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.downcast_ref().is_some_and(is_closed_pipe) => ExitCode::SUCCESS,

@@ -18,8 +18,9 @@ pub(super) const SLOTS: usize = 16;
 const REGISTERS: usize = 64;
 /// The most outputs and reductions together.
 const TOTALS: usize = 24;
-/// Operations are looked for in groups of this many codes.
-const GROUP: u16 = 16;
+/// Operations are looked for in groups of this many codes. With a power of two, LLVM would switch on
+/// an integer of 12 bits, which Oclgrind gets wrong.
+const GROUP: usize = 15;
 
 const READ_CONSTANT: u16 = 0;
 const READ_SCALAR: u16 = 1;
@@ -48,9 +49,9 @@ pub(super) fn source(device: &Capabilities, threads: usize) -> Source {
     let dtypes = DType::ALL.iter().filter(|dtype| has(dtype.loads_as()));
     let dtypes = dtypes.map(|dtype| format!("{}, {dtype}, {}", dtype.code(), dtype.loads_as()));
     let operations: Vec<_> = Operation::all().collect();
-    let groups = operations.chunk_by(|a, b| CODES[a] / GROUP == CODES[b] / GROUP).map(|group| {
+    let groups = operations.chunks(GROUP).map(|group| {
         let cases = list(group.iter().copied().filter_map(case));
-        format!("\nif (code / {GROUP} == {}) {{{cases}\n}}", CODES[&group[0]] / GROUP)
+        format!("\nif (code - {}u < {GROUP}u) {{{cases}\n}}", CODES[&group[0]])
     });
     Source::new(
         "opdock_interpret",
