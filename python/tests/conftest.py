@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ import opdock
 import opdock.torch
 
 PLUGINS = Path(os.environ.get("OPDOCK_TEST_PLUGINS", Path(__file__).parents[2] / "target/release"))
+
+# A shell starts a background job with Ctrl-C ignored, and the processes of the tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
