@@ -9,7 +9,8 @@ typedef int i32;
 typedef unsigned long long u64;
 typedef long long i64;
 
-#define KERNEL(name) extern "C" __global__ void __launch_bounds__(BLOCK) name
+// Unless told that one block at a time is enough, the compiler spills registers to fit in more.
+#define KERNEL(name) extern "C" __global__ void __launch_bounds__(BLOCK, 1) name
 #define FUNCTION static __device__ __forceinline__
 #define GLOBAL
 #define SHARED __shared__

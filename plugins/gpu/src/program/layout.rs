@@ -77,7 +77,9 @@ impl Layout {
     ) -> Option<Self> {
         let (shape, walked) =
             (group.shape(), || prepared.operands(group).filter(|it| it.is_walked));
-        let widest = walked().map(|it| it.dtype.size()).fold(1, usize::max);
+        // An operand that is broadcast loads one element, however wide a pack is.
+        let moving = walked().filter(|it| it.operand.strides.last() != Some(&0) || shape == [1]);
+        let widest = moving.map(|it| it.dtype.size()).fold(1, usize::max);
         let mut packed = Self { width: geometry.pack_width(widest), ..self };
         let alignment = packed.alignment() as i64;
         // Short rows would be all tail, but a short entry should stay with the rest of its list.
