@@ -30,7 +30,7 @@ fn arithmetic_has_one_right_result_and_a_function_its_ulps() {
 
 #[test]
 fn a_sum_is_exact_only_if_it_is_so_in_every_order() {
-    assert_eq!(sum([1.0; 70_001]), Interval::point(70_001.0));
+    assert_eq!(sum(std::iter::repeat_n(1.0, 70_001)), Interval::point(70_001.0));
     let lossy = sum([16_777_216.0, 1.0, -16_777_216.0]);
     assert!(lossy.contains(0.0) && lossy.contains(1.0) && !lossy.contains(10.0), "{lossy}");
     assert_eq!(sum([3e38, 3e38, -3e38]), Interval::ANY);
