@@ -281,14 +281,16 @@ fn styles(
         arrangement: Free,
         ..plain
     }));
+    // A kernel may treat a list's first entry apart.
     let very_long =
-        [(Palette::Counts, Plain), (Palette::Moderate, Shifted), (Palette::Small, Free)];
-    for (palette, arrangement) in very_long {
+        [(Palette::Counts, Plain, 2), (Palette::Moderate, Shifted, 2), (Palette::Small, Free, 1)];
+    for (palette, arrangement, entries) in very_long {
         let lengths = if thorough { &[4099, VERY_LONG, 300_007][..] } else { &[4099, VERY_LONG] };
         styles.extend(lengths.iter().map(|&length| Style {
             scale: Scale::Exactly(length),
             palette,
             arrangement,
+            entries,
             ..plain
         }));
     }

@@ -8,7 +8,7 @@ use opdock::{DType, Operator, Scalar, Tensor, Value};
 
 use super::data::{self, Palette};
 use super::layout::{Arrangement, Slot};
-use super::shape::{Scale, VERY_LONG};
+use super::shape::Scale;
 use super::{Draw, Sequence};
 use crate::case::{Argument, Block, Call, Storage, number};
 use crate::oracle;
@@ -58,17 +58,14 @@ impl Draw<'_> {
             values[0] = upload(&self.elements(dtype, &shape), &shape)?;
             values[4] = (self.random.u8(..4) > 0).into();
         }
-        // 0 makes an operator ignore an operand, and 1 takes a fast path.
+        // 0 makes an operator ignore an operand, and 1 takes a fast path. A given length has too
+        // few cases to spend any on that.
+        let is_sweep = !matches!(self.style.scale, Scale::Exactly(_));
         for (_, value) in
             zip(&form.parameters, &mut values).filter(|(at, _)| at.usage == Use::Number)
         {
-            if matches!(value, Value::Number(_)) && self.random.u8(..4) == 0 {
+            if is_sweep && matches!(value, Value::Number(_)) && self.random.u8(..4) == 0 {
                 *value = self.pick(&[0, 0, 1]).into();
-            }
-            // A given length may have just this one case, in which no operand must be ignored.
-            if matches!((self.style.scale, &*value), (Scale::Exactly(_), Value::Number(it)) if !it.to_bool())
-            {
-                *value = 1.into();
             }
         }
         if self.style.sequence == Sequence::Siblings {
@@ -222,14 +219,7 @@ impl Draw<'_> {
             if joined.is_empty() {
                 joined = values;
             }
-            // A kernel may treat the first entry apart, so a very long one must come after it.
-            let is_long = |value: &Value| match self.style.scale {
-                Scale::Exactly(VERY_LONG) if self.style.palette == Palette::Small => {
-                    value.tensors().skip(1).any(|tensor| tensor.numel() >= VERY_LONG)
-                }
-                _ => true,
-            };
-            if joined.iter().any(|value| length(value) >= self.style.entries && is_long(value)) {
+            if joined.iter().any(|value| length(value) >= self.style.entries) {
                 return Some(joined);
             }
         }

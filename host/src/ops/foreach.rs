@@ -283,15 +283,15 @@ impl<'a> List<'a> {
     }
 }
 
-/// The shapes of a sample list: one may be empty.
+/// The shapes of a sample list. In a long one the first two are long, and any later may be empty.
 pub(super) fn sample_shapes(s: &mut Sampler<'_>) -> Vec<Dims> {
-    (0..s.int(1..=4))
-        .map(
-            |index| {
-                if index > 0 && s.int(0..=7) == 0 { Dims::from_slice(&[0]) } else { s.shape(0..=3) }
-            },
-        )
-        .collect()
+    let (count, long) = (s.int(1..=4), s.long);
+    let shape = |index| match index {
+        0 | 1 if long => s.shape(1..=3),
+        1.. if s.int(0..=7) == 0 => Dims::from_slice(&[0]),
+        _ => s.shape(0..=3),
+    };
+    (0..count).map(shape).collect()
 }
 
 pub(super) fn sample(
