@@ -90,6 +90,7 @@ impl Fold {
         let (exact, both) = (Rules::default(), [self.total, term]);
         self.total = match opcode {
             Opcode::Add => exact.apply(Opcode::Add, DType::F64, both, false),
+            Opcode::Max => exact.apply(Opcode::Max, DType::F64, both, false),
             _ => exact.apply(opcode, DType::F64, both, false),
         };
         self.zeros += usize::from(opcode == Opcode::Add && term.magnitude() == 0.0);

@@ -98,6 +98,8 @@ pub(super) fn evaluate(
         }),
         Opcode::Add => arithmetic!(Opcode::Add),
         Opcode::Sub => arithmetic!(Opcode::Sub),
+        Opcode::Div => arithmetic!(Opcode::Div),
+        Opcode::Exp => arithmetic!(Opcode::Exp),
         _ => arithmetic!(opcode),
     }
 }

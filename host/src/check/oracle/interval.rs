@@ -71,9 +71,12 @@ impl Interval {
 
     #[inline(always)]
     pub fn hull(self, other: Self) -> Self {
+        // As `total_cmp` would choose, in a few instructions: of equal ends only zeros' signs differ.
+        let lesser = |a: f64, b: f64| if a < b { a } else { b }.to_bits();
+        let greater = |a: f64, b: f64| if a > b { a } else { b }.to_bits();
         Self {
-            low: std::cmp::min_by(self.low, other.low, f64::total_cmp),
-            high: std::cmp::max_by(self.high, other.high, f64::total_cmp),
+            low: f64::from_bits(lesser(self.low, other.low) | lesser(other.low, self.low)),
+            high: f64::from_bits(greater(self.high, other.high) & greater(other.high, self.high)),
             nan: self.nan | other.nan,
         }
     }
@@ -101,6 +104,12 @@ impl Interval {
 
     pub fn has_infinity(self) -> bool {
         self.has_numbers() && self.magnitude().is_infinite()
+    }
+
+    /// Whether it has numbers, and nothing but finite ones.
+    #[inline(always)]
+    pub fn is_finite(self) -> bool {
+        !self.has_nan() && self.low.is_finite() && self.high.is_finite()
     }
 
     pub fn has_both_signs(self) -> bool {

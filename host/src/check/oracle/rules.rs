@@ -224,6 +224,13 @@ fn is_inexact(opcode: Opcode, dtype: DType, a: f64, b: f64, result: f64) -> bool
 /// The values of an instruction over two intervals, with no rounding but that of f64.
 #[inline(always)]
 fn image(opcode: Opcode, a: Interval, b: Interval) -> Interval {
+    // The commonest cases, in which it is known which corners are the ends.
+    match opcode {
+        _ if !a.is_finite() || !b.is_finite() => {}
+        Add => return Interval::between(a.low + b.low, a.high + b.high),
+        Sub => return Interval::between(a.low - b.high, a.high - b.low),
+        _ => {}
+    }
     let at = |a, b| Interval::point(on_floats(opcode, a, b));
     let nan = a.has_nan() || b.has_nan();
     // Of all instructions only `pow` makes a number of NaN.

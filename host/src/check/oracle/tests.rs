@@ -38,6 +38,26 @@ fn a_sum_is_exact_only_if_it_is_so_in_every_order() {
 }
 
 #[test]
+fn the_ends_of_a_hull_a_sum_and_a_difference_order_the_zeros() {
+    let ends = [-f64::MAX, -1.0, -0.0, 0.0, 1.0, f64::MAX];
+    let all = (0..ends.len()).flat_map(|low| (low..ends.len()).map(move |high| (low, high)));
+    let all = Vec::from_iter(all.map(|(low, high)| Interval::between(ends[low], ends[high])));
+    let bits = |it: Interval| [it.low, it.high].map(f64::to_bits);
+    let span = |mut values: [f64; 4]| {
+        values.sort_by(f64::total_cmp);
+        bits(Interval::between(values[0], values[3]))
+    };
+    for (&a, &b) in all.iter().flat_map(|a| all.iter().map(move |b| (a, b))) {
+        assert_eq!(bits(a.hull(b)), span([a.low, a.high, b.low, b.high]));
+        for (opcode, sign) in [(Opcode::Add, 1.0), (Opcode::Sub, -1.0)] {
+            let corners = [(a.low, b.low), (a.low, b.high), (a.high, b.low), (a.high, b.high)];
+            let result = Rules::default().apply(opcode, DType::F64, [a, b], false);
+            assert_eq!(bits(result), span(corners.map(|(a, b)| a + sign * b)), "{a} and {b}");
+        }
+    }
+}
+
+#[test]
 fn zeros_do_not_widen_a_sum() {
     let terms = [0.1, 0.7, -0.3].map(|term: f32| f64::from(term));
     assert_eq!(sum(terms.into_iter().chain([0.0; 5000])), sum(terms));
