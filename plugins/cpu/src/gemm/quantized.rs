@@ -5,6 +5,8 @@
 
 use std::ops::Range;
 
+use opdock_plugin::DType;
+
 use super::matrix::{Matrix, Panels, pieces};
 use super::vector::{Portable, Vector, compile};
 use super::{Gemm, Gemms};
@@ -12,25 +14,29 @@ use crate::buffer::Shared;
 use crate::pool::{Pool, Work, share};
 use crate::simd::{Baseline, SQUARE, prefetch};
 
-/// The weights that are decoded at once, into two vectors.
-const STEP: usize = 2 * SQUARE;
-/// The rows of weights in a block: whole strips, and whole squares.
+/// The vectors that are decoded at once, and the weights in them.
+const VECTORS: usize = 4;
+const STEP: usize = VECTORS * SQUARE;
+/// The rows of weights in a decoded block: whole strips, and whole squares.
 const BLOCK: usize = 96;
+/// The most rows in a block that is not decoded. The more, the longer its streams run.
+const LONG_BLOCK: usize = 32 * BLOCK;
 /// Up to this many inputs, each decodes the weights for itself.
 const FEW: usize = 3;
 /// The most inputs that are widened at once.
 const INPUTS: usize = 512;
-/// How far ahead the weights are prefetched, in bytes.
-const DISTANCE: usize = 3072;
+/// How far ahead the codes are prefetched, and the scales of a group, in bytes.
+const DISTANCE: usize = 1024;
+const SCALES_DISTANCE: usize = 128;
 
 /// A vector of [`SQUARE`] lanes that loads quantized weights.
 ///
 /// # Safety
-/// As for any method of a [`Vector`]. A pointer leads to [`SQUARE`] bytes.
+/// As for any method of a [`Vector`]. A pointer leads to all the bytes that are loaded.
 pub(super) trait Decoder: Vector<Lane = f32> {
     unsafe fn signed_bytes(from: *const u8) -> Self;
-    /// The high and the low halves of the bytes, each less 8.
-    unsafe fn nibbles(from: *const u8) -> [Self; 2];
+    /// A [`STEP`] of 4-bit codes, each less 8. Vector `i` has every fourth, from code `i` on.
+    unsafe fn nibbles(from: *const u8) -> [Self; VECTORS];
 }
 
 impl Decoder for Portable<Baseline, f32, SQUARE> {
@@ -41,10 +47,12 @@ impl Decoder for Portable<Baseline, f32, SQUARE> {
     }
 
     #[inline(always)]
-    unsafe fn nibbles(from: *const u8) -> [Self; 2] {
+    unsafe fn nibbles(from: *const u8) -> [Self; VECTORS] {
         // SAFETY: the caller's promise.
-        let bytes = unsafe { *from.cast::<[u8; SQUARE]>() };
-        [4, 0].map(|shift| Self::from_lanes(|lane| f32::from(bytes[lane] >> shift & 15) - 8.0))
+        let pairs = unsafe { *from.cast::<[[u8; 2]; SQUARE]>() };
+        [(0, 4), (0, 0), (1, 4), (1, 0)].map(|(byte, shift)| {
+            Self::from_lanes(|lane| f32::from(pairs[lane][byte] >> shift & 15) - 8.0)
+        })
     }
 }
 
@@ -57,25 +65,26 @@ pub(crate) struct QuantizedProduct {
     pub(crate) inputs: Matrix,
     /// Dense rows of i8, or of pairs of 4-bit codes with the first in the high half.
     pub(crate) codes: Shared<u8>,
-    /// The 4-bit codes that share a scale: a multiple of [`STEP`] that divides `K`.
+    /// The 4-bit codes that share a scale: a power of two from [`STEP`] on, which divides `K`.
     pub(crate) group: Option<usize>,
-    /// `[1, N]` for i8. Else `[K / group, 2 * N]`, with a row's scale and zero side by side.
+    /// With dense rows: `[1, N]` for i8, and else `[K / group, 2 * N]`, with a row's scale and zero side by side.
     pub(crate) scales: Matrix,
     pub(crate) out: Matrix,
 }
 
 /// Some rows of weights, with their part of the scales in f32.
-struct Block<'a> {
+struct Block {
     codes: *const u8,
     rows: usize,
     depth: usize,
-    /// The weights of a row that share a scale. Of i8, all that fill whole steps.
-    group: usize,
-    scales: &'a [f32],
+    /// The logarithm of how many 4-bit codes share a scale.
+    group_shift: u32,
+    /// Its rows are dense.
+    scales: Matrix,
 }
 
 /// [`dots`] and [`decode`].
-type Routines = (unsafe fn(&Block<'_>, &[f32], &mut [f32]), unsafe fn(&Block<'_>, &mut [f32]));
+type Routines = (unsafe fn(&Block, &[f32], &mut [f32]), unsafe fn(&Block, &mut [f32]));
 
 impl Gemms {
     /// # Safety
@@ -133,7 +142,7 @@ impl QuantizedProduct {
         unsafe { gemm.copy(Matrix::new(widened.as_mut_ptr(), shape, [depth, 1]), self.inputs) };
         if self.group.is_some() {
             for step in widened.as_chunks_mut::<STEP>().0 {
-                *step = std::array::from_fn(|at| step[at % SQUARE * 2 + at / SQUARE]);
+                *step = std::array::from_fn(|at| step[at % SQUARE * VECTORS + at / SQUARE]);
             }
         }
         widened
@@ -152,10 +161,13 @@ impl QuantizedProduct {
         columns: Range<usize>,
     ) {
         let ([count, depth], groups) = (self.inputs.shape, self.scales.shape[0]);
-        let (per_byte, most) = (if self.group.is_some() { 2 } else { 1 }, BLOCK.min(columns.len()));
-        let (mut scales, mut sums) = (vec![0.0; groups * per_byte * most], vec![0.0; most * count]);
+        let per_byte = if self.group.is_some() { 2 } else { 1 };
+        let most = columns.len().min(if panels.is_some() { BLOCK } else { LONG_BLOCK });
+        let is_wide = self.scales.dtype == DType::F32;
+        let mut widened = vec![0.0; if is_wide { 0 } else { groups * per_byte * most }];
         let mut decoded = vec![0.0; if panels.is_some() { most * depth } else { 0 }];
-        for rows in pieces(columns.len(), BLOCK) {
+        let mut sums = vec![0.0; most * count];
+        for rows in pieces(columns.len(), most) {
             let rows = columns.start + rows.start..columns.start + rows.end;
             let own = self.scales.columns(per_byte * rows.start..per_byte * rows.end);
             let sums = &mut sums[..rows.len() * count];
@@ -164,13 +176,16 @@ impl QuantizedProduct {
             };
             // SAFETY: the caller's promise, and each vector has room for a block.
             unsafe {
-                gemm.copy(matrix(&mut scales, own.shape), own);
+                let scales = if is_wide { own } else { matrix(&mut widened, own.shape) };
+                if !is_wide {
+                    gemm.copy(scales, own);
+                }
                 let block = Block {
                     codes: self.codes.at(rows.start * depth / per_byte),
                     rows: rows.len(),
                     depth,
-                    group: self.group.unwrap_or(depth / STEP * STEP),
-                    scales: &scales,
+                    group_shift: self.group.map_or(0, usize::ilog2),
+                    scales,
                 };
                 match panels {
                     None => dots(&block, inputs, sums),
@@ -182,8 +197,8 @@ impl QuantizedProduct {
                     }
                 }
                 if self.group.is_none() {
-                    for (sums, scale) in sums.chunks_exact_mut(count).zip(&scales) {
-                        sums.iter_mut().for_each(|sum| *sum *= scale);
+                    for (row, sums) in sums.chunks_exact_mut(count).enumerate() {
+                        sums.iter_mut().for_each(|sum| *sum *= *scales.at::<f32>(0, row));
                     }
                 }
                 gemm.copy(self.out.columns(rows.clone()).t(), matrix(sums, [rows.len(), count]));
@@ -192,12 +207,12 @@ impl QuantizedProduct {
     }
 }
 
-impl Block<'_> {
-    /// The groups of a row, each with its first weight.
+impl Block {
+    /// The first weight of each whole step of a row, with its group.
     #[inline(always)]
-    fn groups<const NIBBLES: bool>(&self) -> impl Iterator<Item = (usize, usize)> {
-        let (count, length) = (if NIBBLES { self.depth / self.group } else { 1 }, self.group);
-        (0..count).map(move |group| (group, group * length))
+    fn steps(&self) -> impl Iterator<Item = (usize, usize)> {
+        let shift = self.group_shift;
+        (0..self.depth / STEP).map(move |step| (step * STEP, (step * STEP) >> shift))
     }
 
     /// A group's scale and zero. The scale of i8 applies to the finished sum instead.
@@ -206,9 +221,14 @@ impl Block<'_> {
     /// The block has that group and row, and the machine has the vector.
     #[inline(always)]
     unsafe fn affine<V: Decoder, const NIBBLES: bool>(&self, group: usize, row: usize) -> [V; 2] {
-        let pair = self.scales.as_ptr().wrapping_add(2 * (group * self.rows + row));
+        if !NIBBLES {
+            // SAFETY: the caller's promise.
+            return [unsafe { V::zero() }; 2];
+        }
+        let pair = self.scales.at::<f32>(group, 0).wrapping_add(2 * row);
+        prefetch(pair.wrapping_byte_add(SCALES_DISTANCE));
         // SAFETY: the caller's promise.
-        unsafe { if NIBBLES { [V::splat(*pair), V::splat(*pair.add(1))] } else { [V::zero(); 2] } }
+        unsafe { [V::splat(*pair), V::splat(*pair.add(1))] }
     }
 
     #[inline(always)]
@@ -228,7 +248,7 @@ impl Block<'_> {
     }
 }
 
-/// The [`STEP`] weights from `at` on. Of 4-bit ones, those at even places come first.
+/// The [`STEP`] weights from `at` on. 4-bit ones are in the order of [`Decoder::nibbles`].
 ///
 /// # Safety
 /// The row of codes has them, and the machine has the vector.
@@ -237,17 +257,19 @@ unsafe fn weights<V: Decoder, const NIBBLES: bool>(
     codes: *const u8,
     at: usize,
     [scale, zero]: [V; 2],
-) -> [V; 2] {
+) -> [V; VECTORS] {
     let from = codes.wrapping_add(at >> u8::from(NIBBLES));
     prefetch(from.wrapping_add(DISTANCE));
     // SAFETY: the caller's promise.
     unsafe {
-        if NIBBLES {
-            let [even, odd] = V::nibbles(from);
-            [even.mul_add(scale, zero), odd.mul_add(scale, zero)]
-        } else {
-            [V::signed_bytes(from), V::signed_bytes(from.add(SQUARE))]
+        let mut weights = if NIBBLES { V::nibbles(from) } else { [zero; VECTORS] };
+        for (index, weight) in weights.iter_mut().enumerate() {
+            *weight = match NIBBLES {
+                true => weight.mul_add(scale, zero),
+                false => V::signed_bytes(from.add(index * SQUARE)),
+            };
         }
+        weights
     }
 }
 
@@ -256,7 +278,7 @@ unsafe fn weights<V: Decoder, const NIBBLES: bool>(
 /// # Safety
 /// The block is valid, the inputs are widened for it, and the machine has the vector.
 unsafe fn dots<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
-    block: &Block<'_>,
+    block: &Block,
     inputs: &[f32],
     sums: &mut [f32],
 ) {
@@ -266,13 +288,16 @@ unsafe fn dots<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
         compile::<V>(
             #[inline(always)]
             || {
-                for own in pieces(block.rows, ROWS) {
-                    // A row that is missing is computed as a copy of the last, and not stored.
+                // The rows of a turn lie far apart, so that each stream runs on into the next turn.
+                let turns = block.rows.div_ceil(ROWS);
+                for turn in 0..turns {
+                    // A row that is missing is computed as a copy of the last.
                     let rows: [_; ROWS] =
-                        std::array::from_fn(|row| (own.start + row).min(own.end - 1));
-                    for (index, input) in inputs.chunks_exact(block.depth).enumerate() {
+                        std::array::from_fn(|row| (turn + row * turns).min(block.rows - 1));
+                    for index in 0..count {
+                        let input = &inputs[index * block.depth..];
                         let totals = dot::<V, NIBBLES, ROWS>(block, rows, input.as_ptr());
-                        for (row, total) in own.clone().zip(totals) {
+                        for (row, total) in rows.into_iter().zip(totals) {
                             let rest = block.rest(row).map(|(at, weight)| weight * input[at]);
                             sums[row * count + index] = rest.fold(total, |sum, term| sum + term);
                         }
@@ -287,27 +312,20 @@ unsafe fn dots<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
 /// As for [`dots`], with rows of the block and one input.
 #[inline(always)]
 unsafe fn dot<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
-    block: &Block<'_>,
+    block: &Block,
     rows: [usize; ROWS],
     input: *const f32,
 ) -> [f32; ROWS] {
     // SAFETY: the caller's promise.
     unsafe {
         let (mut partial, mut totals) = ([[V::zero(); 2]; ROWS], [0.0; ROWS]);
-        for (group, first) in block.groups::<NIBBLES>() {
-            let mut affines = [[V::zero(); 2]; ROWS];
-            for (affine, row) in affines.iter_mut().zip(rows) {
-                *affine = block.affine::<V, NIBBLES>(group, row);
-            }
-            for at in (0..block.group / STEP).map(|step| first + step * STEP) {
-                let values = [V::load(input.add(at)), V::load(input.add(at + SQUARE))];
-                for row in 0..ROWS {
-                    let codes = block.codes::<NIBBLES>(rows[row]);
-                    let weights = weights::<V, NIBBLES>(codes, at, affines[row]);
-                    for half in 0..2 {
-                        partial[row][half] =
-                            weights[half].mul_add(values[half], partial[row][half]);
-                    }
+        for (at, group) in block.steps() {
+            for row in 0..ROWS {
+                let affine = block.affine::<V, NIBBLES>(group, rows[row]);
+                let weights = weights::<V, NIBBLES>(block.codes::<NIBBLES>(rows[row]), at, affine);
+                for (index, weight) in weights.into_iter().enumerate() {
+                    let sum = &mut partial[row][index % 2];
+                    *sum = weight.mul_add(V::load(input.add(at + index * SQUARE)), *sum);
                 }
             }
         }
@@ -322,7 +340,7 @@ unsafe fn dot<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
 ///
 /// # Safety
 /// The block is valid, `decoded` has room for it, and the machine has the vector.
-unsafe fn decode<V: Decoder, const NIBBLES: bool>(block: &Block<'_>, decoded: &mut [f32]) {
+unsafe fn decode<V: Decoder, const NIBBLES: bool>(block: &Block, decoded: &mut [f32]) {
     // SAFETY: the caller's promise, and every step lies within a row.
     unsafe {
         compile::<V>(
@@ -330,12 +348,11 @@ unsafe fn decode<V: Decoder, const NIBBLES: bool>(block: &Block<'_>, decoded: &m
             || {
                 for (row, out) in (0..block.rows).zip(decoded.chunks_exact_mut(block.depth)) {
                     let codes = block.codes::<NIBBLES>(row);
-                    for (group, first) in block.groups::<NIBBLES>() {
+                    for (at, group) in block.steps() {
                         let affine = block.affine::<V, NIBBLES>(group, row);
-                        for at in (0..block.group / STEP).map(|step| first + step * STEP) {
-                            let [low, high] = weights::<V, NIBBLES>(codes, at, affine);
-                            low.store(out.as_mut_ptr().add(at));
-                            high.store(out.as_mut_ptr().add(at + SQUARE));
+                        let weights = weights::<V, NIBBLES>(codes, at, affine);
+                        for (index, weight) in weights.into_iter().enumerate() {
+                            weight.store(out.as_mut_ptr().add(at + index * SQUARE));
                         }
                     }
                     block.rest(row).for_each(|(at, weight)| out[at] = weight);

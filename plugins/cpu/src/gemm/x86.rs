@@ -143,14 +143,22 @@ impl Decoder for __m256 {
     }
 
     #[inline(always)]
-    unsafe fn nibbles(from: *const u8) -> [Self; 2] {
+    unsafe fn nibbles(from: *const u8) -> [Self; 4] {
+        // A code stays where it lies, under the exponent that makes its lowest bit count as 1. So
+        // it takes a mask and a subtraction, and no shift or conversion.
+        const EXPONENTS: i32 = 0x7f80_0000;
         // SAFETY: the caller's promise.
         unsafe {
-            let (bytes, eight) =
-                (_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast())), Self::splat(8.0));
-            let high = _mm256_cvtepi32_ps(_mm256_srli_epi32::<4>(bytes));
-            let low = _mm256_cvtepi32_ps(_mm256_and_si256(bytes, _mm256_set1_epi32(15)));
-            [_mm256_sub_ps(high, eight), _mm256_sub_ps(low, eight)]
+            let pairs = _mm256_cvtepu16_epi32(_mm_loadu_si128(from.cast()));
+            let pairs = _mm256_or_si256(pairs, _mm256_set1_epi32(EXPONENTS));
+            let mut codes = [Self::zero(); 4];
+            for (code, bit) in codes.iter_mut().zip([4, 0, 12, 8]) {
+                let base = (1 << (f32::MANTISSA_DIGITS - 1 - bit)) as f32;
+                let mask = _mm256_set1_epi32((base.to_bits() | 15 << bit).cast_signed());
+                let raised = _mm256_castsi256_ps(_mm256_and_si256(pairs, mask));
+                *code = _mm256_sub_ps(raised, Self::splat(base + 8.0));
+            }
+            codes
         }
     }
 }
