@@ -99,3 +99,12 @@ BUFFERS(DECLARE_PACK)
     const i64 row_divisor = record[ROW_DIVISOR];                                  \
     BUFFERS(DECLARE_DATA)                                                         \
     MOVING(DECLARE_STEP)
+
+// What a team knows of its result in the round that starts at `first`. Idle teams walk no pack.
+#define BEGIN_RESULT                             \
+    const Index result = first + team.index;     \
+    const bool live = result < share.end_result; \
+    const Index end = live ? share.end_pack : 0; \
+    MOVING(DECLARE_ORIGIN)                       \
+    SEEK(result, 0, kept_rank, MOVE_ORIGIN)      \
+    u64 totals[TOTAL_COUNT] = {TOTALS(IDENTITY_WORD)};

@@ -14,12 +14,7 @@ KERNEL(ENTRY)(PARAMETERS) {
     PROLOGUE
     Index first = share.first_result;
     do {
-        const Index result = first + team.index;
-        const bool live = result < share.end_result;
-        const Index end = live ? share.end_pack : 0;
-        MOVING(DECLARE_ORIGIN)
-        SEEK(result, 0, kept_rank, MOVE_ORIGIN)
-        u64 totals[TOTAL_COUNT] = {TOTALS(IDENTITY_WORD)};
+        BEGIN_RESULT
         if (TABLE[FINISHING]) {
             for (Index pack = share.first_pack; pack < end; pack += team.lanes)
                 EACH_TOTAL totals[o] = COMBINE_TOTAL(o, totals[o], EARLIER_PARTIAL(pack, TOTAL_COUNT));

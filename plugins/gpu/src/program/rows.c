@@ -45,12 +45,7 @@ KERNEL(ENTRY)(PARAMETERS) {
     PROLOGUE
     Index first = share.first_result;
     do {
-        const Index result = first + team.index;
-        const bool live = result < share.end_result;
-        const Index end = live ? share.end_pack : 0;
-        MOVING(DECLARE_ORIGIN)
-        SEEK(result, 0, kept_rank, MOVE_ORIGIN)
-        u64 totals[TOTAL_COUNT] = {TOTALS(IDENTITY_WORD)};
+        BEGIN_RESULT
 #if HELD
         LOADED(DECLARE_HELD)
         FOR_EACH_PACK {
