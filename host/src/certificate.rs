@@ -149,7 +149,7 @@ impl Subject {
     }
 }
 
-fn sha256(path: &Path) -> Result<String> {
+pub(crate) fn sha256(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).map_err(|error| Error::load(path, error))?;
     Ok(Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect())
 }
@@ -180,9 +180,9 @@ impl Certificate {
         }
     }
 
-    /// Refuses a plugin's file that it does not vouch for, whatever the hardware.
-    pub(crate) fn check_file(&self, path: &Path) -> Result<()> {
-        let reason = if self.subject.sha256.as_ref() != Some(&sha256(path)?) {
+    /// Refuses a plugin's file, with that SHA-256, that it does not vouch for on any hardware.
+    pub(crate) fn check_file(&self, path: &Path, sha256: &str) -> Result<()> {
+        let reason = if self.subject.sha256.as_deref() != Some(sha256) {
             "its SHA-256 is not the one in the certificate".into()
         } else if !self.whole {
             "its certificate is of a run that left claims out".into()

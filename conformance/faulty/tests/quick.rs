@@ -38,6 +38,16 @@ fn a_bad_kernel_is_named_and_its_certificate_routes_around_it() {
     trusting.load(plugin()).unwrap();
     assert_eq!(halves(&trusting.device(&name).unwrap()), [-3, 3]);
     assert_eq!(halves(&careful.load_certified(plugin(), report.certificate()).unwrap()), [-4, 3]);
+
+    // Beside the plugin, it lets only the device that it is for open.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::copy(plugin(), folder.path().join("libfaulty.so")).unwrap();
+    std::fs::write(folder.path().join("libfaulty.certificate.json"), report.to_json()).unwrap();
+    let deployed = Runtime::new();
+    let choice = deployed.best_device_of(&deployed.load_folder(folder.path()).unwrap()).unwrap();
+    assert_eq!((choice.device.name(), halves(&choice.device)), (&*name, vec![-4, 3]));
+    let error = deployed.device(&format!("faulty:{BASE}")).unwrap_err().to_string();
+    assert!(error.contains("no certificate of its plugin is for that"), "{error}");
 }
 
 /// Each of -3 and -1 less the greater, by programs on the device, and the launches that it took.

@@ -39,7 +39,7 @@ impl Merits {
         Self {
             runs_models: [DType::F32, DType::BF16, DType::F16].iter().any(has_core),
             is_accelerator: !device.info().is_cpu,
-            is_trusted: plugin.path().is_none() || plugin.has_certificate(),
+            is_trusted: plugin.path().is_none() || plugin.has_certificate_for(device.info()),
             kernels: device.kernels().map(|it| &it.name).filter(is_enabled).count(),
             memory: device.info().memory.unwrap_or(0),
         }
@@ -56,7 +56,11 @@ impl Merits {
             ),
             either(self.is_accelerator, "is an accelerator", "computes on the host's processor"),
             either(self.is_trusted, "is certified or built in", "has no certificate"),
-            format!("has {} named kernels", self.kernels),
+            format!(
+                "has {} named kernel{}",
+                self.kernels,
+                if self.kernels == 1 { "" } else { "s" }
+            ),
             format!("declares {} MiB of memory", self.memory >> 20),
         ]
     }
@@ -116,6 +120,7 @@ impl Runtime {
         let Some((&(Reverse(best), driver, index), others)) = ranked.split_first() else {
             let reasons: String =
                 unusable.map(|(name, why)| format!("\n  {name}: {why}")).collect();
+            let reasons = if reasons.is_empty() { ", since no plugin was found" } else { &reasons };
             return Err(Error::no_device(
                 "best",
                 format_args!("there is no usable driver{reasons}"),

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use crate::certificate::Certificate;
-use crate::{Device, Error, Plugin, Result, Runtime};
+use crate::certificate::{Certificate, Subject, sha256};
+use crate::ops::device::Hardware;
+use crate::{Device, DeviceInfo, Error, Plugin, Result, Runtime};
 
 const SUFFIX: &str = ".certificate.json";
 
@@ -15,7 +16,7 @@ const SUFFIX: &str = ".certificate.json";
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Certificates {
-    /// A plugin that has any is held to those that fit, and refused if none does.
+    /// If a plugin has any, each device is held to all that fit it, and refused if none does.
     #[default]
     Honour,
     /// A plugin that has none is refused too, before any of its code runs.
@@ -59,8 +60,10 @@ impl Runtime {
         plugin: impl AsRef<Path>,
         certificate: &Certificate,
     ) -> Result<Device> {
-        let plugin = self.load_under(plugin.as_ref(), certificate)?;
-        let device = self.open(&plugin, certificate.subject.index)?;
+        let path = plugin.as_ref();
+        let (plugin, index) = self.load_under(path, &sha256(path)?, certificate)?;
+        plugin.enforce_certificates(self.certificates == Certificates::Require);
+        let device = self.open(&plugin, index)?;
         self.adopt(&device).map(|()| device)
     }
 
@@ -70,48 +73,54 @@ impl Runtime {
             Certificates::Ignore => Vec::new(),
             _ => beside(path)?,
         };
-        let (mut plugin, mut misfits) = (None, Vec::new());
+        if files.is_empty() && self.certificates == Certificates::Require {
+            let reason = format!(
+                "a certificate is required, but there is no {}{SUFFIX} beside it",
+                stem(path)
+            );
+            return Err(Error::load(path, reason));
+        } else if files.is_empty() {
+            return self.load_file(path);
+        }
+        let (sha256, mut plugin, mut misfits) = (sha256(path)?, None, Vec::new());
         for file in &files {
             // One that cannot be read may be the very one that tells of a fault.
             let certificate = Certificate::read(file).map_err(|error| {
                 Error::load(path, format_args!("its certificate is damaged: {error}"))
             })?;
-            match self.load_under(path, &certificate) {
-                Ok(loaded) => plugin = Some(loaded),
+            match self.load_under(path, &sha256, &certificate) {
+                Ok((loaded, _)) => plugin = Some(loaded),
                 Err(Error::Load { reason, .. }) => {
                     misfits.push(format!("{reason} ({})", file.display()))
                 }
                 Err(other) => return Err(other),
             }
         }
-        match plugin {
-            Some(plugin) => Ok(plugin),
-            None if !files.is_empty() => Err(Error::load(path, misfits.join("; "))),
-            None if self.certificates == Certificates::Require => {
-                let reason = format!(
-                    "a certificate is required, but there is no {}{SUFFIX} beside it",
-                    stem(path)
-                );
-                Err(Error::load(path, reason))
-            }
-            None => self.load_file(path),
-        }
+        let plugin = plugin.ok_or_else(|| Error::load(path, misfits.join("; ")))?;
+        plugin.enforce_certificates(true);
+        Ok(plugin)
     }
 
-    fn load_under(&self, path: &Path, certificate: &Certificate) -> Result<Plugin> {
-        certificate.check_file(path)?;
-        let (plugin, certified) = (self.load_file(path)?, &certificate.subject);
-        let identity = |description, runtime| format!("{description:?} with runtime {runtime:?}");
-        let (wanted, devices) =
-            (identity(&certified.description, &certified.runtime_version), plugin.devices()?);
-        let available = devices.get(certified.index).filter(|info| info.unavailable.is_none());
-        let found = available.map(|info| identity(&info.description, &info.runtime_version));
-        if let Some(found) = found.filter(|found| *found != wanted) {
-            let device = format!("{}:{}", plugin.name(), certified.index);
-            let reason = format!("{device} is {found}, but the certificate is for {wanted}");
-            return Err(Error::load(path, reason));
-        }
-        plugin.certify(certified.index, certificate.allowed());
+    /// Loads a plugin and adds its certificate. It also gives the index of a device that this is for.
+    fn load_under(
+        &self,
+        path: &Path,
+        sha256: &str,
+        certificate: &Certificate,
+    ) -> Result<(Plugin, usize)> {
+        certificate.check_file(path, sha256)?;
+        let (plugin, Subject { index, description, runtime_version, .. }) =
+            (self.load_file(path)?, certificate.subject.clone());
+        let hardware = Hardware { description, runtime_version };
+        let index =
+            find_device(&plugin.devices()?, &hardware, index).map_err(|(index, found)| {
+                let device = format!("{}:{index}", plugin.name());
+                Error::load(
+                    path,
+                    format_args!("{device} is {found}, but the certificate is for {hardware}"),
+                )
+            })?;
+        plugin.certify(hardware, certificate.allowed());
         for claim in certificate.claims.iter().filter(|claim| !claim.holds()) {
             let dtype = claim.dtype.as_ref().map(|it| format!(" in {it}")).unwrap_or_default();
             let fault = claim.fault.as_deref().unwrap_or("it did not pass");
@@ -128,6 +137,21 @@ impl Runtime {
                 "{plugin:?} is given the options {given:?}, but was certified with {tested:?}"
             );
         }
-        Ok(plugin)
+        Ok((plugin, index))
+    }
+}
+
+/// The index of an available device with that hardware, or else another device to name in the
+/// refusal. With none available it gives the `likeliest` index, since opening that tells why.
+fn find_device(
+    devices: &[DeviceInfo],
+    hardware: &Hardware,
+    likeliest: usize,
+) -> std::result::Result<usize, (usize, Hardware)> {
+    let available = devices.iter().enumerate().filter(|(_, info)| info.unavailable.is_none());
+    let available = available.map(|(index, info)| (index, Hardware::of(info)));
+    match available.min_by_key(|(index, own)| (own != hardware, *index != likeliest)) {
+        Some((index, own)) if own != *hardware => Err((index, own)),
+        found => Ok(found.map_or(likeliest, |(index, _)| index)),
     }
 }

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use opdock::certificate::{Certificate, Claim, MEMORY, Subject};
-use opdock::{Certificates, DType, Route, Runtime};
+use opdock::{Certificates, DType, Route, Runtime, Tensor};
 use tempfile::TempDir;
 
 use crate::support::{example, floats};
@@ -67,6 +67,22 @@ fn a_certificate_beside_a_plugin_holds_however_it_is_loaded() {
 }
 
 #[test]
+fn a_kernel_must_pass_in_every_certificate_for_its_hardware_whatever_their_index() {
+    let folder = folder_of(&["kernels"]);
+    for (index, failed) in ["exp", "sqrt"].into_iter().enumerate() {
+        let mut own = certificate("kernels", failed);
+        own.subject.index = index;
+        write(&folder, &format!("libkernels.{index}.certificate.json"), &own);
+    }
+    let runtime = Runtime::new();
+    runtime.load_folder(folder.path()).unwrap();
+    let x = floats(&runtime.device("kernels").unwrap(), &[1.0]);
+    let routes =
+        [Tensor::exp, Tensor::sqrt, Tensor::abs].map(|call| Route::of(|| call(&x).unwrap()).1);
+    assert_eq!(routes, [Route::Host, Route::Host, Route::Native]);
+}
+
+#[test]
 fn a_plugin_is_passed_over_if_its_certificate_is_missing_stale_or_damaged() {
     let (folder, name) = (folder_of(&["kernels"]), "libkernels.certificate.json");
     let has = |policy, cause: &str| {
@@ -79,6 +95,10 @@ fn a_plugin_is_passed_over_if_its_certificate_is_missing_stale_or_damaged() {
     has(Certificates::Require, "required");
     write(&folder, name, &certificate("core", ""));
     has(Certificates::Honour, "SHA-256");
+    let mut second_card = certificate("kernels", "");
+    (second_card.subject.index, second_card.subject.runtime_version) = (1, "9.9".into());
+    write(&folder, name, &second_card);
+    has(Certificates::Honour, "9.9");
     fs::write(folder.path().join(name), "{").unwrap();
     has(Certificates::Honour, "damaged");
 }

@@ -18,8 +18,8 @@ use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use constraints::check_constraints;
 pub use event::Event;
-pub(crate) use plugin::Allowed;
 pub use plugin::Plugin;
+pub(crate) use plugin::{Allowed, Hardware};
 pub(crate) use settings::{RandomStream, Settings};
 
 use super::custom::{Catalog, is_custom_name};
@@ -64,7 +64,7 @@ impl Device {
         settings: Arc<Settings>,
     ) -> Result<Self> {
         check_constraints(&opened.0, plugin.operators())?;
-        plugin.admit(&opened.0);
+        plugin.admit(&opened.0)?;
         // A custom operator may be defined later, but a newer plugin may also know built-in ones
         // that this host does not.
         for name in opened.0.claims().kernels().iter().map(|claim| &claim.info.name) {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use opdock_base::promote::DTypes;
-use opdock_base::{Result, invalid};
+use opdock_base::{Error, Result, invalid};
 use opdock_driver::{Ability, Claims, PROGRAMS, ROW_PROGRAMS};
 use opdock_plugin::{DeviceInfo, OutputInfo};
 use parking_lot::Mutex;
@@ -29,27 +29,56 @@ struct Loaded {
 /// For each kernel, and for [`PROGRAMS`] and [`ROW_PROGRAMS`], the dtypes in which it may run.
 pub(crate) type Allowed = FxHashMap<String, DTypes>;
 
+/// What a certificate's results hold for: a kind of device, and the software beneath its driver.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Hardware {
+    pub(crate) description: String,
+    pub(crate) runtime_version: String,
+}
+
+impl Hardware {
+    pub(crate) fn of(info: &DeviceInfo) -> Self {
+        Self {
+            description: info.description.clone(),
+            runtime_version: info.runtime_version.clone(),
+        }
+    }
+}
+
+impl fmt::Display for Hardware {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} with runtime {:?}", self.description, self.runtime_version)
+    }
+}
+
 #[derive(Default)]
 struct Trust {
-    /// What each certificate allows, with the index of its device, the latest last.
-    certified: Vec<(usize, Allowed)>,
-    /// The devices that are open, by index.
-    open: Vec<(usize, Weak<Claims>)>,
+    /// What each certificate allows.
+    certified: Vec<(Hardware, Allowed)>,
+    /// A device that none of them is for does not open.
+    is_exclusive: bool,
+    open: Vec<(Hardware, Weak<Claims>)>,
 }
 
 impl Trust {
-    /// Switches off all that a device's certificate does not allow. A device without one takes the
-    /// latest of the others, since the same code runs on all.
-    fn apply(&self, index: usize, claims: &Claims) {
-        let own = self.certified.iter().rfind(|certified| certified.0 == index);
-        let Some((_, allowed)) = own.or(self.certified.last()) else { return };
-        for name in Ability::ALL.map(Ability::name).iter().filter(|&&it| !allowed.contains_key(it))
-        {
-            claims.disable(name, DTypes::ALL);
-        }
-        let kernels = claims.kernels().iter().map(|claim| &*claim.info.name);
-        for name in kernels.chain([PROGRAMS, ROW_PROGRAMS]) {
-            claims.disable(name, DTypes(!allowed.get(name).map_or(0, |dtypes| dtypes.0)));
+    fn covers(&self, hardware: &Hardware) -> bool {
+        self.certified.iter().any(|(certified, _)| certified == hardware)
+    }
+
+    /// Switches off all that any of a device's certificates does not allow. A device without one is
+    /// held to all the others, since the same code runs on it.
+    fn apply(&self, hardware: &Hardware, claims: &Claims) {
+        let applies = |certified| certified == hardware || !self.covers(hardware);
+        for (_, allowed) in self.certified.iter().filter(|it| applies(&it.0)) {
+            for name in
+                Ability::ALL.map(Ability::name).iter().filter(|&&it| !allowed.contains_key(it))
+            {
+                claims.disable(name, DTypes::ALL);
+            }
+            let kernels = claims.kernels().iter().map(|claim| &*claim.info.name);
+            for name in kernels.chain([PROGRAMS, ROW_PROGRAMS]) {
+                claims.disable(name, DTypes(!allowed.get(name).map_or(0, |dtypes| dtypes.0)));
+            }
         }
     }
 }
@@ -100,26 +129,40 @@ impl Plugin {
         &self.0.driver
     }
 
-    /// Holds all its devices to a certificate for the one with that index, those that are open too.
-    pub(crate) fn certify(&self, index: usize, allowed: Allowed) {
-        let mut trust = self.0.trust.lock();
-        trust.certified.retain(|certified| certified.0 != index);
-        trust.certified.push((index, allowed));
-        for (index, claims) in &trust.open {
-            claims.upgrade().inspect(|claims| trust.apply(*index, claims));
+    /// Adds a certificate, which holds for the devices that are opened from now on.
+    pub(crate) fn certify(&self, hardware: Hardware, allowed: Allowed) {
+        let (mut trust, new) = (self.0.trust.lock(), (hardware, allowed));
+        if !trust.certified.contains(&new) {
+            trust.certified.push(new);
         }
     }
 
-    pub(crate) fn has_certificate(&self) -> bool {
-        !self.0.trust.lock().certified.is_empty()
+    /// Applies its certificates to the devices that are open. If they are `exclusive`, no device
+    /// opens from now on that none of them is for.
+    pub(crate) fn enforce_certificates(&self, exclusive: bool) {
+        let mut trust = self.0.trust.lock();
+        trust.is_exclusive |= exclusive;
+        for (hardware, claims) in &trust.open {
+            claims.upgrade().inspect(|claims| trust.apply(hardware, claims));
+        }
+    }
+
+    pub(crate) fn has_certificate_for(&self, device: &DeviceInfo) -> bool {
+        self.0.trust.lock().covers(&Hardware::of(device))
     }
 
     /// Holds a device that has just been opened to its certificates, now and later.
-    pub(super) fn admit(&self, device: &opdock_driver::Device) {
-        let mut trust = self.0.trust.lock();
-        trust.apply(device.index(), device.claims());
+    pub(super) fn admit(&self, device: &opdock_driver::Device) -> Result<()> {
+        let (mut trust, hardware) = (self.0.trust.lock(), Hardware::of(device.info()));
+        if trust.is_exclusive && !trust.covers(&hardware) {
+            let reason =
+                format_args!("it is {hardware}, and no certificate of its plugin is for that");
+            return Err(Error::no_device(device.name(), reason));
+        }
+        trust.apply(&hardware, device.claims());
         trust.open.retain(|(_, claims)| claims.strong_count() > 0);
-        trust.open.push((device.index(), Arc::downgrade(device.claims())));
+        trust.open.push((hardware, Arc::downgrade(device.claims())));
+        Ok(())
     }
 
     /// Runs the shape rule of the operator with that index.
