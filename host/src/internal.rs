@@ -4,3 +4,5 @@
 
 pub mod framework;
 pub mod testing;
+
+pub use crate::ops::spelling::without_overload;

@@ -70,7 +70,10 @@ impl fmt::Display for Decline {
             Self::Driver(message) => write!(f, "it declined: {message}"),
             Self::Closure => write!(f, "it is a closure"),
             Self::Framework(reason) => write!(f, "{reason}"),
-            Self::Both(reasons) => write!(f, "{}, and {}", reasons[0], reasons[1]),
+            Self::Both(reasons) => match reasons.each_ref().map(Self::to_string) {
+                [first, second] if first.ends_with(&second) => write!(f, "{first}"),
+                [first, second] => write!(f, "{first}, and {second}"),
+            },
         }
     }
 }

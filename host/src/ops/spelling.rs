@@ -26,6 +26,7 @@ pub(crate) fn neighbours(name: &str, known: &[&'static str]) -> Vec<&'static str
     }
 }
 
-fn without_overload(name: &str) -> &str {
+/// `add`, of `add.Tensor`.
+pub fn without_overload(name: &str) -> &str {
     name.split_once('.').map_or(name, |(name, _)| name)
 }

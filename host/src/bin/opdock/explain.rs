@@ -3,6 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Result, anyhow};
+use opdock::internal::without_overload;
 use opdock::{DType, Device, Operator};
 
 use crate::streams::Output;
@@ -24,10 +25,6 @@ pub(crate) fn run(
 pub(crate) fn parse_dtype(name: &str) -> Result<DType> {
     let names = Vec::from_iter(DType::ALL.iter().map(|dtype| dtype.name()));
     DType::from_name(name).ok_or_else(|| anyhow!("the dtypes are {}", names.join(", ")))
-}
-
-fn without_overload(name: &str) -> &str {
-    name.split_once('.').map_or(name, |(name, _)| name)
 }
 
 /// The operator of that name, which may lack its overload, and the names of its other overloads.
