@@ -47,6 +47,7 @@ pub use opdock_base::{Error, MAX_RANK, Result, Scalar};
 pub use opdock_exec::Counters;
 pub use opdock_plugin::{DType, DeviceInfo, KernelInfo, ProgramInfo};
 pub use ops::device::{Device, Event, Plugin};
+pub use ops::replay::Replay;
 pub use ops::router::Route;
 pub use ops::tensor::{Operand, PinnedBuffer, Subscript, Subscripts, Tensor};
 pub use ops::value::Value;

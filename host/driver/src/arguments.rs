@@ -1,5 +1,7 @@
 //! The operands of a named kernel, and their form in the ABI.
 
+use std::borrow::Cow;
+
 use opdock_base::Scalar;
 use opdock_plugin::abi::{OpdockBuffer, OpdockTensor, OpdockValue};
 
@@ -13,7 +15,7 @@ pub enum Argument<'a, T> {
     /// A flag, an integer or a real.
     Number(Scalar),
     /// A string.
-    Text(&'a str),
+    Text(Cow<'a, str>),
     /// An `int[]`.
     Integers(Vec<i64>),
     /// A tensor with elements.
@@ -46,6 +48,18 @@ impl<'a, T> Argument<'a, T> {
             Self::List(items) => {
                 Argument::List(items.into_iter().map(|it| it.map(replace)).collect())
             }
+        }
+    }
+
+    /// The same argument, with its own copy of any text.
+    pub fn into_owned(self) -> Argument<'static, T> {
+        match self {
+            Self::Absent => Argument::Absent,
+            Self::Number(number) => Argument::Number(number),
+            Self::Text(text) => Argument::Text(text.into_owned().into()),
+            Self::Integers(integers) => Argument::Integers(integers),
+            Self::Tensor(tensor) => Argument::Tensor(tensor),
+            Self::List(items) => Argument::List(items.into_iter().map(Self::into_owned).collect()),
         }
     }
 }

@@ -12,6 +12,7 @@
 //! | `pinned`, `event` | Copies that do not wait, and points in a device's work to wait for. |
 //! | `executor` | Runs a program or a kernel now, by the first route that applies. It cannot defer. |
 //! | `submit` | Makes one call to the driver under the device's lock, with its bookkeeping. |
+//! | `tape` | A step's launches, kept to be replayed. |
 //! | `failure` | The record of work that failed or did not run. |
 //! | `storage`, `pool`, `pinned_pool` | Memory. |
 
@@ -36,6 +37,7 @@ mod schedule;
 mod settings;
 mod storage;
 mod submit;
+mod tape;
 
 pub use caller::Caller;
 pub use checker::{Checker, Work};
@@ -50,3 +52,4 @@ pub use queue::Queue;
 pub use settings::Settings;
 pub use storage::{Argument, Group, KernelOperands, Operand, Storage, View};
 pub use submit::SizedOutput;
+pub use tape::{Obstacle, Tape};

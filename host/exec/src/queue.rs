@@ -20,6 +20,7 @@ use crate::graph::Graph;
 use crate::list::{List, Stretch, distinct};
 use crate::schedule;
 use crate::storage::{Group, Operand, Storage, View};
+use crate::tape::{Obstacle, Tape};
 
 /// A call on one tensor with fewer elements costs less to launch than to defer, unless others wait.
 const LEAST_ELEMENTS: i64 = 1 << 12;
@@ -311,6 +312,7 @@ impl Queue {
         if !stretches.clone().all(can_wait) || executor.device().check_alive().is_err() {
             return false;
         }
+        executor.submitter.recorder.note_pending();
         pending.graph.push(caller, stretches.clone(), is_ordered);
         for (program, groups) in stretches {
             for group in groups {
@@ -330,6 +332,23 @@ impl Queue {
         }
         let mut locked = executor.submitter.lock();
         locked.synchronize().inspect(|()| self.may_have_failed.store(false, Ordering::Release))
+    }
+
+    /// Runs `step` to its end, and also gives its launches, unless they cannot be repeated.
+    pub fn record<T>(
+        &self,
+        step: impl FnOnce() -> Result<T>,
+    ) -> Result<(T, std::result::Result<Tape, Obstacle>)> {
+        let (submitter, mut pending) = (&self.executor.submitter, self.pending.lock());
+        if self.has_pending() {
+            self.run(&mut pending);
+        }
+        let running = submitter.recorder.start(&submitter.pool);
+        drop(pending);
+        let result = step()?;
+        // Pending work that fails is missing from the tape.
+        self.synchronize()?;
+        Ok((result, running.and_then(|running| running.finish())))
     }
 
     /// What the device has done, with all that was pending.

@@ -75,7 +75,7 @@ impl Views {
         match given {
             Given::Absent => Argument::Plain(plain::write(&Value::None)),
             Given::Number(number) => Argument::Plain(plain::write(&(*number).into())),
-            Given::Text(text) => Argument::Plain((*text).into()),
+            Given::Text(text) => Argument::Plain(text.as_ref().into()),
             Given::Integers(all) => Argument::Plain(all[kept(all.len())].into()),
             Given::Tensor(view) => Argument::Tensor(self.add(view, view.shape())),
             Given::List(all) => Argument::List(

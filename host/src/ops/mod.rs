@@ -22,6 +22,7 @@ pub(crate) mod pointwise;
 pub mod program;
 #[cfg(test)]
 mod properties;
+pub(crate) mod replay;
 pub(crate) mod router;
 mod sample;
 pub(crate) mod schema;

@@ -21,7 +21,7 @@ use std::collections::BTreeMap;
 use ::safetensors::Dtype;
 use serde::{Deserialize, Serialize};
 
-pub use read::Checkpoint;
+pub use read::{Checkpoint, read_index};
 pub use write::{save, save_sharded};
 
 use crate::DType;

@@ -162,15 +162,24 @@ fn extents(info: &TensorInfo) -> Vec<i64> {
     info.shape.iter().map(|&extent| extent as i64).collect()
 }
 
-fn indexed_shards(path: &Path) -> Result<BTreeMap<String, Arc<Shard>>> {
+/// For each tensor of a sharded checkpoint, the name of its file, which lies beside the `index`.
+/// It reads no shard, so it also tells which ones to download.
+pub fn read_index(index: impl AsRef<Path>) -> Result<BTreeMap<String, String>> {
+    let path = index.as_ref();
     let text = std::fs::read_to_string(path).map_err(|error| Error::load(path, error))?;
-    let index: Index = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+    let Index { weight_map, .. } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
         .map_err(|error| Error::load(path, format_args!("it is no index of shards: {error}")))?;
-    let (mut opened, mut shards) = (BTreeMap::new(), BTreeMap::new());
-    for (name, file) in index.weight_map {
-        if Path::new(&file).file_name() != Some(file.as_ref()) {
-            return Err(Error::load(path, format_args!("the shard {file:?} is not in its folder")));
+    match weight_map.values().find(|file| Path::new(file).file_name() != Some(file.as_ref())) {
+        Some(file) => {
+            Err(Error::load(path, format_args!("the shard {file:?} is not in its folder")))
         }
+        None => Ok(weight_map),
+    }
+}
+
+fn indexed_shards(path: &Path) -> Result<BTreeMap<String, Arc<Shard>>> {
+    let (mut opened, mut shards) = (BTreeMap::new(), BTreeMap::new());
+    for (name, file) in read_index(path)? {
         let shard = match opened.entry(path.with_file_name(file)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => Shard::open(new.key()).map(|shard| new.insert(shard))?,

@@ -23,6 +23,7 @@ mod pointwise;
 mod profile;
 mod profile_commands;
 mod quantized;
+mod replay;
 mod results;
 mod routes;
 mod row_fusion;

@@ -8,6 +8,7 @@ mod host;
 mod kernel;
 mod lower;
 mod pointwise;
+mod replay;
 mod transfer;
 
 use std::cmp::Reverse;

@@ -26,12 +26,14 @@ use crate::pinned_pool::PinnedPool;
 use crate::pool::Pool;
 use crate::settings::Settings;
 use crate::storage::{KernelOperands, Storage, View};
+use crate::tape::{Entry, Recorder};
 
 /// The way to one open device's driver.
 pub(crate) struct Submitter {
     pub(crate) pool: Arc<Pool>,
     pub(crate) pinned: PinnedPool,
     pub(crate) settings: Arc<Settings>,
+    pub(crate) recorder: Recorder,
     /// The device runs the host route of another.
     on_host_route: bool,
     state: Mutex<State>,
@@ -72,8 +74,8 @@ impl Submitter {
     ) -> Self {
         let (programs, failures, counters, warned) = Default::default();
         let state = Mutex::new(State { stream, programs, failures, counters, warned });
-        let pinned = PinnedPool::new(settings.pool_limit);
-        Self { pool: Arc::new(pool), pinned, settings, on_host_route, state }
+        let (pinned, recorder) = (PinnedPool::new(settings.pool_limit), Recorder::default());
+        Self { pool: Arc::new(pool), pinned, settings, recorder, on_host_route, state }
     }
 
     #[inline]
@@ -108,7 +110,8 @@ impl Locked<'_> {
     pub(crate) fn copy(&mut self, caller: &Caller<'_>, source: &View, target: &View) -> Attempt {
         let (from, to) = (source.byte_span(), target.byte_span());
         let (reads, writes) = ([source].into_iter(), [target].into_iter());
-        self.launched(Launch::Copy, |locked| {
+        let entry = || Entry::Copy(source.clone(), target.clone());
+        self.launched(Launch::Copy, entry, |locked| {
             locked.submit(caller, reads, writes, &mut [], |stream, _| {
                 stream.copy((target.buffer(), to.start), (source.buffer(), from.start), from.len())
             })
@@ -126,7 +129,11 @@ impl Locked<'_> {
         let dtype =
             operands.reads().chain(operands.writes()).next().map_or(DType::F32, View::dtype);
         let (submitter, work) = (self.submitter, (Work::Kernel(claim, operands), variant));
-        self.launched(Launch::Kernel(&claim.info.name, dtype), |locked| {
+        if !sized.is_empty() {
+            submitter.recorder.spoil("the size of a result depends on the data");
+        }
+        let entry = || Entry::kernel(claim, operands);
+        self.launched(Launch::Kernel(&claim.info.name, dtype), entry, |locked| {
             locked.submit(
                 caller,
                 operands.reads(),

@@ -17,6 +17,7 @@ use crate::checker::Work;
 use crate::fit::{self, Stages};
 use crate::observer::{Activity, Launch};
 use crate::storage::Group;
+use crate::tape::Entry;
 
 const CACHED_PROGRAMS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
@@ -114,7 +115,8 @@ impl Locked<'_> {
         let reads = groups.iter().flat_map(|group| group.reads(program));
         let writes = groups.iter().flat_map(|group| group.writes(program));
         let (submitter, work) = (self.submitter, (Work::Program(program, groups), variant));
-        self.launched(Launch::Program(program), |locked| {
+        let entry = || Entry::program(program, groups);
+        self.launched(Launch::Program(program), entry, |locked| {
             locked.submit(caller, reads, writes, &mut [], |stream, allocator| {
                 submitter.checked(work, stream, |stream| {
                     stream.launch(launched, groups, claim.info.max_rank, allocator)

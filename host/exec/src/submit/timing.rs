@@ -6,6 +6,7 @@ use opdock_base::Attempt;
 
 use super::Locked;
 use crate::observer::{Activity, Launch};
+use crate::tape::Entry;
 
 /// A driver that queues its work may compile in any launch, and does not say so. It has, if the
 /// launch took this much longer than the device did.
@@ -27,16 +28,18 @@ impl Locked<'_> {
         result
     }
 
-    /// Runs and counts a launch. While it is observed, the device is idle before and after.
+    /// Runs, counts and records a launch. While it is observed, the device is idle before and after.
     #[inline]
     pub(super) fn launched(
         &mut self,
         work: Launch<'_>,
+        entry: impl FnOnce() -> Entry,
         launch: impl FnOnce(&mut Self) -> Attempt,
     ) -> Attempt {
         let start = self.submitter.settings.observer.is_on().then(|| (self.idle(), Instant::now()));
         launch(self)?;
         self.state.counters.launches += 1;
+        self.submitter.recorder.note(&self.submitter.pool, entry);
         if let Some((busy, began)) = start {
             self.time_launch(work, busy, began);
         }

@@ -11,6 +11,9 @@ use super::Locked;
 use crate::caller::Caller;
 use crate::observer::Activity;
 use crate::storage::View;
+use crate::tape::Obstacle;
+
+const READS: Obstacle = "it reads from the device";
 
 impl Locked<'_> {
     /// Writes the bytes from a view's first element to its last.
@@ -36,6 +39,7 @@ impl Locked<'_> {
         source: &View,
         bytes: &mut [u8],
     ) -> Result<()> {
+        self.submitter.recorder.spoil(READS);
         if self.state.failures.in_flight() > 0 {
             self.settle()?;
         }
@@ -101,6 +105,7 @@ impl Locked<'_> {
         (read, written): (Option<&View>, Option<&View>),
         mut copy: impl FnMut(&mut Stream) -> Result<()>,
     ) -> Result<()> {
+        self.submitter.recorder.spoil(if read.is_some() { READS } else { "it uploads data" });
         let done = self.timed(activity, |locked| {
             let (reads, writes) = (read.into_iter(), written.into_iter());
             locked.submit(caller, reads, writes, &mut [], |stream, _| Ok(copy(stream)?))

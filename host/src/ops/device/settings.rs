@@ -1,6 +1,6 @@
 //! The state that belongs to a runtime, and that its devices reach.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use opdock_exec::observer::Switch;
@@ -18,6 +18,8 @@ pub(crate) struct Settings {
     pub(crate) observer: Switch<dyn CallObserver>,
     pub(crate) trust_indices: AtomicBool,
     pub(crate) random: Mutex<RandomStream>,
+    /// How many streams have been taken. Unlike their index, no seeding resets it.
+    pub(crate) draws: AtomicU64,
     pub(super) meta: OnceLock<Device>,
 }
 
@@ -30,8 +32,8 @@ pub(crate) struct RandomStream {
 
 impl Settings {
     pub(crate) fn new(exec: Arc<opdock_exec::Settings>, catalog: Weak<Catalog>) -> Self {
-        let (observer, trust_indices, random, meta) = Default::default();
-        Self { exec, catalog, observer, trust_indices, random, meta }
+        let (observer, trust_indices, random, draws, meta) = Default::default();
+        Self { exec, catalog, observer, trust_indices, random, draws, meta }
     }
 
     /// For a device that holds no data to check. It shares only the custom operators, so its calls
@@ -56,6 +58,7 @@ impl Settings {
     }
 
     pub(crate) fn next_stream(&self) -> RandomStream {
+        self.draws.fetch_add(1, Ordering::Relaxed);
         let mut random = self.random.lock();
         let next = RandomStream { index: random.index.wrapping_add(1), ..*random };
         std::mem::replace(&mut random, next)

@@ -65,7 +65,7 @@ impl Checked {
                 (_, Term::Number(number)) => {
                     Argument::Parameter(Plain::Number(entry.kernel_number(slot, number, dtype)))
                 }
-                (_, Term::Text(text)) => Argument::Parameter(Plain::Text(text)),
+                (_, Term::Text(text)) => Argument::Parameter(Plain::Text(text.into())),
                 (_, Term::Absent) => Argument::Parameter(Plain::Absent),
             });
         }

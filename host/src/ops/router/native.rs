@@ -1,5 +1,7 @@
 //! The native route: a driver's kernel for a whole operator.
 
+use std::borrow::Cow;
+
 use opdock_base::{Attempt, Decline, Result};
 use opdock_driver::Claim;
 use opdock_exec::{Argument, KernelOperands, SizedOutput};
@@ -14,9 +16,9 @@ pub(crate) fn argument(value: &Value, is_integers: bool) -> Argument<'_> {
     match value {
         Value::None | Value::Device(_) => Argument::Absent,
         Value::Number(number) => Argument::Number(*number),
-        Value::Text(text) => Argument::Text(text),
+        Value::Text(text) => Argument::Text(Cow::Borrowed(text)),
         Value::DType(dtype) => Argument::Number(i64::from(dtype.code()).into()),
-        Value::MemoryFormat(format) => Argument::Text(format.name()),
+        Value::MemoryFormat(format) => Argument::Text(format.name().into()),
         Value::Tensor(tensor) => Argument::Tensor(tensor.as_view().clone()),
         Value::List(items) if is_integers => {
             Argument::Integers(items.iter().filter_map(i64::from_value).collect())
