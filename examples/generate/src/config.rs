@@ -1,5 +1,6 @@
-//! The sizes of a model, from its `config.json`.
+//! The sizes of a model, from its `config.json`, and the tokens that end its answers.
 
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -16,25 +17,26 @@ pub(crate) struct Config {
     pub(crate) num_attention_heads: u32,
     num_key_value_heads: Option<u32>,
     head_dim: Option<u32>,
-    pub(crate) max_position_embeddings: usize,
-    pub(crate) rms_norm_eps: f64,
+    max_position_embeddings: Option<NonZeroUsize>,
+    rms_norm_eps: Option<f64>,
     #[serde(default)]
     pub(crate) tie_word_embeddings: bool,
     rope_theta: Option<f64>,
     /// Where transformers 5 keeps `rope_theta`.
     #[serde(default)]
     rope_parameters: Json,
-    /// One token, or a list.
-    #[serde(default)]
-    eos_token_id: Json,
+    #[serde(skip)]
+    ends: Vec<u64>,
 }
 
 /// The settings that would change what a layer computes, each with the one value that is supported.
-const FIXED: [(&str, &str); 6] = [
+const FIXED: [(&str, &str); 8] = [
     ("/hidden_act", r#""silu""#),
     ("/attention_bias", "false"),
     ("/mlp_bias", "false"),
-    ("/rope_scaling", "null"),
+    ("/rope_scaling/type", r#""default""#),
+    ("/rope_scaling/rope_type", r#""default""#),
+    ("/rope_parameters/type", r#""default""#),
     ("/rope_parameters/rope_type", r#""default""#),
     ("/quantization_config", "null"),
 ];
@@ -45,12 +47,27 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     parsed.with_context(|| format!("cannot read {}", path.display()))
 }
 
+/// As [`read_json`], with null for a file that is absent.
+pub(crate) fn read_optional_json(path: &Path) -> Result<Json> {
+    if path.exists() { read_json(path) } else { Ok(Json::Null) }
+}
+
 impl Config {
-    pub(crate) fn read(path: &Path) -> Result<Self> {
-        Self::from_json(read_json(path)?).with_context(|| format!("cannot use {}", path.display()))
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        let path = folder.join("config.json");
+        let files =
+            [read_json(&path)?, read_optional_json(&folder.join("generation_config.json"))?];
+        // Each names one token, or a list.
+        let ends = files.iter().flat_map(|file| match &file["eos_token_id"] {
+            Json::Array(ends) => ends.as_slice(),
+            end => std::slice::from_ref(end),
+        });
+        let config =
+            Self::from_json(&files[0]).with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self { ends: ends.filter_map(Json::as_u64).collect(), ..config })
     }
 
-    fn from_json(json: Json) -> Result<Self> {
+    fn from_json(json: &Json) -> Result<Self> {
         let kind = &json["model_type"];
         ensure!(kind == "llama", "its model_type is {kind}, and only \"llama\" is supported");
         for (key, supported) in FIXED {
@@ -62,7 +79,7 @@ impl Config {
                 );
             }
         }
-        let config: Self = serde_json::from_value(json)?;
+        let config = Self::deserialize(json)?;
         let (heads, groups) = (config.heads(), config.key_heads());
         ensure!(
             heads > 0 && groups > 0 && heads % groups == 0,
@@ -83,13 +100,21 @@ impl Config {
         self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads).into()
     }
 
+    /// The most tokens that it can attend to.
+    pub(crate) fn context(&self) -> usize {
+        self.max_position_embeddings.map_or(2048, NonZeroUsize::get)
+    }
+
+    pub(crate) fn norm_epsilon(&self) -> f64 {
+        self.rms_norm_eps.unwrap_or(1e-6)
+    }
+
     pub(crate) fn rope_theta(&self) -> f64 {
         self.rope_parameters["rope_theta"].as_f64().or(self.rope_theta).unwrap_or(10_000.0)
     }
 
     /// Whether a token ends the answer.
     pub(crate) fn is_end(&self, token: u32) -> bool {
-        let ends = &self.eos_token_id;
-        *ends == token || ends.as_array().is_some_and(|all| all.iter().any(|end| *end == token))
+        self.ends.contains(&token.into())
     }
 }

@@ -4,22 +4,31 @@
 //! a range request, which mirrors of the hub leave out, so the files are fetched here.
 
 use std::collections::BTreeSet;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::api::sync::{ApiBuilder, ApiRepo};
 use hf_hub::{Cache, Repo};
 use indicatif::{ProgressBar, ProgressStyle};
+use opdock::safetensors::read_index;
 
-use crate::config::{Config, read_json};
+use crate::config::Config;
 
 const WHOLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+const OPTIONAL: [&str; 3] =
+    ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"];
+/// How long a connection may be silent.
+const PATIENCE: Duration = Duration::from_secs(60);
 
 /// The folder of that name if there is one, and else the cache's copy of that repository.
 pub(crate) fn model_folder(model: &str) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
         return Ok(model.into());
+    } else if Path::new(model).exists() {
+        bail!("{model} is a file; give the folder that holds the model's files");
     } else if model.starts_with(['.', '/', '~']) || model.matches('/').count() != 1 {
         bail!("{model:?} is neither a folder nor a Hugging Face name of the form OWNER/MODEL");
     }
@@ -58,24 +67,14 @@ impl Hub {
             ensure!(self.fetch(&folder, file)?, "there is no {}", self.repository.url(file));
             Ok(folder.join(file))
         };
+        need("config.json")?;
         // The weights of a model that cannot run are not worth fetching.
-        Config::read(&need("config.json")?)?;
+        Config::read(&folder)?;
         need("tokenizer.json")?;
-        if read_json::<serde_json::Value>(&need("tokenizer_config.json")?)?["chat_template"]
-            .is_null()
-            && ![WHOLE, INDEX].iter().any(|file| folder.join(file).exists())
-        {
-            self.fetch(&folder, "chat_template.jinja")?;
-        }
+        OPTIONAL.iter().try_for_each(|file| self.fetch(&folder, file).map(drop))?;
         if folder.join(INDEX).exists() || !self.fetch(&folder, WHOLE)? {
-            let index: serde_json::Value = read_json(&need(INDEX)?)?;
-            let shards = index["weight_map"].as_object().into_iter().flat_map(|it| it.values());
-            for shard in BTreeSet::from_iter(shards.filter_map(|it| it.as_str())) {
-                ensure!(
-                    !shard.contains('/'),
-                    "{INDEX} names {shard:?}, which is not in its folder"
-                );
-                need(shard)?;
+            for shard in BTreeSet::from_iter(read_index(need(INDEX)?)?.into_values()) {
+                need(&shard)?;
             }
         }
         Ok(folder)
@@ -83,19 +82,31 @@ impl Hub {
 
     /// Brings a file into the folder, whole or not at all, and tells whether the repository has it.
     fn fetch(&self, folder: &Path, file: &str) -> Result<bool> {
-        if folder.join(file).exists() {
-            return Ok(true);
+        let path = folder.join(file);
+        // The cache's own way to remember that a commit lacks a file.
+        let absences = folder.join("../../.no_exist").join(folder.file_name().unwrap_or_default());
+        if path.exists() || absences.join(file).exists() {
+            return Ok(path.exists());
         }
-        let Some(answer) = self.request("GET", file)? else { return Ok(false) };
+        fs::create_dir_all(folder)?;
+        let Some(answer) = self.request("GET", file)? else {
+            fs::create_dir_all(&absences)?;
+            return Ok(fs::write(absences.join(file), "").map(|()| false)?);
+        };
         let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
         let bytes = answer.header("content-length").and_then(|it| it.parse().ok());
         let bar =
             ProgressBar::new(bytes.unwrap_or(0)).with_style(style).with_message(file.to_owned());
-        std::fs::create_dir_all(folder)?;
-        let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-        std::io::copy(&mut bar.wrap_read(answer.into_reader()), &mut draft)
-            .with_context(|| format!("cannot fetch {}", self.repository.url(file)))?;
-        draft.persist(folder.join(file))?;
+        // A later try overwrites what an interrupted one left, and two at once take turns.
+        let partial = path.with_added_extension("incomplete");
+        let mut draft = File::options().create(true).append(true).open(&partial)?;
+        draft.lock()?;
+        if !path.exists() {
+            draft.set_len(0)?;
+            std::io::copy(&mut bar.wrap_read(answer.into_reader()), &mut draft)
+                .with_context(|| format!("cannot fetch {}", self.repository.url(file)))?;
+            fs::rename(partial, path)?;
+        }
         Ok(true)
     }
 
@@ -103,6 +114,7 @@ impl Hub {
     fn request(&self, method: &str, file: &str) -> Result<Option<ureq::Response>> {
         let request = ureq::builder()
             .try_proxy_from_env(true)
+            .timeout_read(PATIENCE)
             .build()
             .request(method, &self.repository.url(file));
         let request = match self.cache.token() {
@@ -111,6 +123,9 @@ impl Hub {
         };
         match request.call() {
             Err(ureq::Error::Status(404, _)) => Ok(None),
+            Err(error @ ureq::Error::Status(401 | 403, _)) => Err(error).context(
+                "the name is wrong, or the model is private or gated and needs `hf auth login`",
+            ),
             answer => Ok(Some(answer?)),
         }
     }

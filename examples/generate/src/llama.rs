@@ -1,9 +1,9 @@
-//! The Llama architecture, with a cache of keys and values.
+//! The Llama architecture.
 
-use anyhow::{Result, ensure};
+use anyhow::ensure;
 use opdock::quantized::QuantizedWeight;
 use opdock::safetensors::Checkpoint;
-use opdock::{DType, Device, Tensor};
+use opdock::{DType, Device, Result, Tensor};
 
 use crate::config::Config;
 
@@ -41,7 +41,7 @@ impl Linear {
         })
     }
 
-    fn forward(&self, input: &Tensor) -> opdock::Result<Tensor> {
+    fn forward(&self, input: &Tensor) -> Result<Tensor> {
         match self {
             Self::Dense(weight) => input.linear(weight, None),
             Self::Quantized(weight) => weight.linear(input),
@@ -65,15 +65,8 @@ pub(crate) struct Llama {
     layers: Vec<Layer>,
     norm: Tensor,
     head: Linear,
-}
-
-/// What a model keeps of the tokens that it has seen.
-pub(crate) struct Cache {
-    /// Each layer's keys and values, as `[heads, capacity, features]`.
-    layers: Vec<[Tensor; 2]>,
-    /// The cosines and sines of each position's angles.
-    rotations: [Tensor; 2],
-    length: i64,
+    /// For each pair of a head's features, the angle by which one position turns it.
+    frequencies: Tensor,
 }
 
 impl Llama {
@@ -82,11 +75,17 @@ impl Llama {
         checkpoint: &Checkpoint,
         weights: Weights,
         device: &Device,
-    ) -> Result<Self> {
+    ) -> anyhow::Result<Self> {
         let [hidden, inner, vocabulary] =
             [config.hidden_size, config.intermediate_size, config.vocab_size].map(i64::from);
         let [queries, keys] =
             [config.heads(), config.key_heads()].map(|it| it * config.head_size());
+        ensure!(
+            weights != Weights::Int4
+                || [hidden, inner, queries].iter().all(|it| it % GROUP_SIZE == 0),
+            "int4 needs widths that are multiples of {GROUP_SIZE}, but config.json gives {hidden}, \
+             {inner} and {queries}; try --weights int8"
+        );
         let load = |name: &str, shape: &[i64]| {
             checkpoint.load_shaped(&format!("{name}.weight"), shape, device)
         };
@@ -96,7 +95,7 @@ impl Llama {
             let stacked = |parts: &[(&str, i64)], inputs: i64| {
                 let parts =
                     parts.iter().map(|&(name, outputs)| load(&own(name), &[outputs, inputs]));
-                Linear::new(&Tensor::cat(&parts.collect::<Result<Vec<_>, _>>()?, 0)?, weights)
+                Linear::new(&Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, 0)?, weights)
             };
             let projections = [
                 ("self_attn.q_proj", queries),
@@ -115,63 +114,72 @@ impl Llama {
         let mut embedding = load("model.embed_tokens", &[vocabulary, hidden])?;
         // The logits suffer most from rounding, so the head keeps 8 bits.
         let head_weights = if weights == Weights::Int4 { Weights::Int8 } else { weights };
-        let head = match config.tie_word_embeddings {
+        // As in transformers, a checkpoint's own head outweighs the config.
+        let is_tied = config.tie_word_embeddings && !checkpoint.contains("lm_head.weight");
+        let head = match is_tied {
             true => Linear::new(&embedding, head_weights)?,
             false => Linear::new(&load("lm_head", &[vocabulary, hidden])?, head_weights)?,
         };
-        if let (true, Linear::Dense(shared)) = (config.tie_word_embeddings, &head) {
+        if let (true, Linear::Dense(shared)) = (is_tied, &head) {
             embedding = shared.clone();
         }
         let layers = (0..config.num_hidden_layers).map(layer).collect::<Result<_>>()?;
         let norm = norm("model.norm")?;
-        Ok(Self { config, embedding, layers, norm, head })
-    }
-
-    /// An empty cache for up to `capacity` tokens.
-    pub(crate) fn cache(&self, capacity: usize) -> Result<Cache> {
-        let (config, device, dtype) = (&self.config, self.norm.device(), self.norm.dtype());
-        let context = config.max_position_embeddings;
-        ensure!(
-            capacity <= context,
-            "{capacity} tokens exceed the model's context, which config.json gives as {context}"
-        );
-        let (capacity, features) = (capacity as i64, config.head_size());
-        let pairs = Tensor::arange(device, 0, features, 2, DType::F32)?;
+        let pairs = Tensor::arange(device, 0, config.head_size(), 2, DType::F32)?;
         let base = Tensor::full(device, &[], config.rope_theta(), DType::F32)?;
-        let frequencies = base.pow(&(pairs / features)?)?.reciprocal()?;
-        let positions = Tensor::arange(device, 0, capacity, 1, DType::F32)?;
-        let angles = (positions.unsqueeze(1)? * frequencies)?;
-        let half = || Tensor::empty(device, &[config.key_heads(), capacity, features], dtype);
-        let layers = self.layers.iter().map(|_| Ok([half()?, half()?])).collect::<Result<_>>()?;
-        Ok(Cache { layers, rotations: [angles.cos()?, angles.sin()?], length: 0 })
+        let frequencies = base.pow(&(pairs / config.head_size())?)?.reciprocal()?;
+        Ok(Self { config, embedding, layers, norm, head, frequencies })
     }
 
-    /// The hidden states `[tokens, hidden]` of a whole prompt, or of one token after those in the cache.
-    pub(crate) fn forward(&self, tokens: &[u32], cache: &mut Cache) -> Result<Tensor> {
-        let (start, end) = (cache.length, cache.length + tokens.len() as i64);
-        ensure!(start == 0 || tokens.len() == 1, "only the first call may have several tokens");
+    pub(crate) fn device(&self) -> &Device {
+        self.norm.device()
+    }
+
+    /// That of the activations.
+    pub(crate) fn dtype(&self) -> DType {
+        self.norm.dtype()
+    }
+
+    pub(crate) fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
         let tokens = Vec::from_iter(tokens.iter().map(|&token| i64::from(token)));
-        let tokens = Tensor::from_slice(self.norm.device(), &tokens, &[end - start])?;
-        let (cos, sin) = (cache.rotations[0].i(start..end)?, cache.rotations[1].i(start..end)?);
+        let tokens = Tensor::from_slice(self.device(), &tokens, &[tokens.len() as i64])?;
+        self.embedding.embedding(&tokens)?.to_dtype(self.dtype())
+    }
+
+    /// The hidden states of a text from its start. `keep` is shown each layer's keys and values.
+    pub(crate) fn forward_whole(
+        &self,
+        tokens: &[u32],
+        keep: impl Fn(usize, [&Tensor; 2]) -> Result<()>,
+    ) -> Result<Tensor> {
+        let positions = Tensor::arange(self.device(), 0, tokens.len() as i64, 1, DType::I64)?;
+        self.forward(&self.embed(tokens)?, &positions, |layer, query, [keys, values]| {
+            keep(layer, [keys, values])?;
+            query.scaled_dot_product_attention(keys, values, None, true, None)
+        })
+    }
+
+    /// The hidden states `[tokens, hidden]` of embedded tokens at those positions. `attend` computes
+    /// a layer's attention from their queries, keys and values, each `[heads, tokens, features]`.
+    pub(crate) fn forward(
+        &self,
+        embedded: &Tensor,
+        positions: &Tensor,
+        attend: impl Fn(usize, &Tensor, [&Tensor; 2]) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        let angles = (positions.unsqueeze(1)? * &self.frequencies)?;
+        let (cos, sin) = (angles.cos()?, angles.sin()?);
         let (heads, key_heads) = (self.config.heads(), self.config.key_heads());
 
-        let mut hidden = self.embedding.embedding(&tokens)?.to_dtype(self.norm.dtype())?;
-        for (layer, [keys, values]) in self.layers.iter().zip(&cache.layers) {
+        let mut hidden = embedded.clone();
+        for (index, layer) in self.layers.iter().enumerate() {
             let projected =
                 layer.query_key_value.forward(&self.normalize(&hidden, &layer.attention_norm)?)?;
             let by_head =
                 projected.unflatten(1, &[-1, self.config.head_size()])?.transpose(0, 1)?;
             let rotated = by_head.i(..heads + key_heads)?.rotary_embedding(&cos, &sin, false)?;
-            keys.i((.., start..end))?.copy_(&rotated.i(heads..)?)?;
-            values.i((.., start..end))?.copy_(&by_head.i(heads + key_heads..)?)?;
-            let (keys, values) = (keys.i((.., ..end))?, values.i((.., ..end))?);
-            let attended = rotated.i(..heads)?.scaled_dot_product_attention(
-                &keys,
-                &values,
-                None,
-                start == 0,
-                None,
-            )?;
+            let (keys, values) = (rotated.i(heads..)?, by_head.i(heads + key_heads..)?);
+            let attended = attend(index, &rotated.i(..heads)?, [&keys, &values])?;
             hidden = (hidden + layer.output.forward(&attended.transpose(0, 1)?.flatten(1, 2)?))?;
 
             let halves = layer
@@ -181,31 +189,15 @@ impl Llama {
             let gated = (halves[0].silu()? * &halves[1])?;
             hidden = (hidden + layer.down.forward(&gated))?;
         }
-        cache.length = end;
         Ok(hidden)
     }
 
     /// The scores, in f32, of the token that follows each hidden state.
-    pub(crate) fn logits(&self, hidden: &Tensor) -> opdock::Result<Tensor> {
+    pub(crate) fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         self.head.forward(&self.normalize(hidden, &self.norm)?)?.to_dtype(DType::F32)
     }
 
-    /// The token after `tokens`: the likeliest at a temperature of 0, and else a draw.
-    pub(crate) fn next_token(
-        &self,
-        tokens: &[u32],
-        cache: &mut Cache,
-        temperature: f64,
-    ) -> Result<u32> {
-        let logits = self.logits(&self.forward(tokens, cache)?.i(-1)?)?;
-        let token = match temperature > 0.0 {
-            true => (logits / temperature)?.softmax(0)?.multinomial(1, true)?,
-            false => logits.argmax(0, false)?,
-        };
-        Ok(token.item()?.to_i64().try_into()?)
-    }
-
-    fn normalize(&self, hidden: &Tensor, weight: &Tensor) -> opdock::Result<Tensor> {
-        hidden.rms_norm(weight.shape(), Some(weight), self.config.rms_norm_eps)
+    fn normalize(&self, hidden: &Tensor, weight: &Tensor) -> Result<Tensor> {
+        hidden.rms_norm(weight.shape(), Some(weight), self.config.norm_epsilon())
     }
 }

@@ -1,6 +1,7 @@
 //! Streams a language model's answer to a prompt, on the best device in a plugin folder.
 
 mod config;
+mod decoder;
 mod hub;
 mod llama;
 mod measure;
@@ -16,6 +17,7 @@ use opdock::safetensors::Checkpoint;
 use opdock::{Certificates, Device, Runtime};
 
 use config::Config;
+use decoder::Decoder;
 use llama::{Llama, Weights};
 use text::Vocabulary;
 
@@ -93,12 +95,12 @@ fn is_closed_pipe(error: &io::Error) -> bool {
 fn run(arguments: &Arguments) -> Result<()> {
     let device = choose_device(arguments)?;
     let folder = hub::model_folder(&arguments.model)?;
-    let config = Config::read(&folder.join("config.json"))?;
+    let config = Config::read(&folder)?;
     let model = Llama::load(config, &Checkpoint::open(&folder)?, arguments.weights, &device)?;
     if let Some((prompt, new)) = arguments.bench {
         return Ok(writeln!(io::stdout(), "{}", measure::speed(&model, prompt, new)?)?);
     }
-    let vocabulary = Vocabulary::read(&folder)?;
+    let vocabulary = Vocabulary::read(&folder, model.config.vocab_size)?;
     let Some(file) = &arguments.perplexity else { return answer(&model, vocabulary, arguments) };
     let text =
         std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?;
@@ -124,6 +126,11 @@ fn choose_device(arguments: &Arguments) -> Result<Device> {
     let runtime = builder.build();
     runtime.set_seed(arguments.seed);
     let plugins = arguments.plugins.as_ref().map(|it| runtime.load_folder(it)).transpose()?;
+    for (driver, _) in arguments.options.iter().filter_map(|it| it.split_once('.')) {
+        if runtime.plugins().iter().all(|plugin| plugin.name() != driver) {
+            eprintln!("warning: an option is for the driver {driver:?}, which is not loaded");
+        }
+    }
     if let Some(name) = &arguments.device {
         return Ok(runtime.device(name)?);
     }
@@ -143,13 +150,16 @@ fn answer(model: &Llama, vocabulary: Vocabulary, arguments: &Arguments) -> Resul
         false => vocabulary.encode_message(&arguments.prompt)?,
     };
     ensure!(!tokens.is_empty(), "the prompt is empty");
-    let room = model.config.max_position_embeddings.saturating_sub(tokens.len());
-    let most = arguments.tokens.min(room.max(1));
-    let mut cache =
-        model.cache(tokens.len() + most).context("the prompt leaves no room for an answer")?;
+    let (length, context) = (tokens.len(), model.config.context());
+    ensure!(
+        length < context,
+        "the prompt's {length} tokens leave no room in the model's context, which config.json gives as {context}"
+    );
+    let most = arguments.tokens.min(context - length);
+    let mut decoder = Decoder::new(model, tokens.len() + most)?;
     let (mut stream, mut out) = (vocabulary.stream(&tokens), io::stdout());
     for _ in 0..most {
-        tokens = vec![model.next_token(&tokens, &mut cache, arguments.temperature)?];
+        tokens = vec![decoder.next_token(&tokens, arguments.temperature)?];
         if model.config.is_end(tokens[0]) {
             break;
         }

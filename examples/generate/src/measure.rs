@@ -5,6 +5,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use opdock::Tensor;
 
+use crate::decoder::Decoder;
 use crate::llama::Llama;
 
 /// The tokens that perplexity is measured on at a time.
@@ -14,11 +15,11 @@ const WINDOW: usize = 512;
 /// and decoding starts from an empty cache.
 pub(crate) fn speed(model: &Llama, prompt: usize, new: usize) -> Result<serde_json::Value> {
     let rate = |length: usize, at_once: usize| -> Result<f64> {
-        let mut cache = model.cache(length)?;
+        let mut decoder = Decoder::new(model, length)?;
         let tokens = Vec::from_iter((0..model.config.vocab_size).cycle().take(length));
         let start = Instant::now();
         for part in tokens.chunks(at_once) {
-            model.next_token(part, &mut cache, 0.0)?;
+            decoder.next_token(part, 0.0)?;
         }
         Ok(length as f64 / start.elapsed().as_secs_f64())
     };
@@ -30,11 +31,11 @@ pub(crate) fn speed(model: &Llama, prompt: usize, new: usize) -> Result<serde_js
 /// The exponential of the mean loss in predicting each token from those before it in its window.
 pub(crate) fn perplexity(model: &Llama, tokens: &[u32]) -> Result<f64> {
     ensure!(tokens.len() > 1, "the text has fewer than two tokens");
-    let (mut loss, window) = (0.0, WINDOW.min(model.config.max_position_embeddings));
+    let (mut loss, window) = (0.0, WINDOW.min(model.config.context()));
     for (inputs, targets) in
         tokens[..tokens.len() - 1].chunks(window).zip(tokens[1..].chunks(window))
     {
-        let logits = model.logits(&model.forward(inputs, &mut model.cache(inputs.len())?)?)?;
+        let logits = model.logits(&model.forward_whole(inputs, |_, _| Ok(()))?)?;
         let targets = Vec::from_iter(targets.iter().map(|&token| i64::from(token)));
         let targets = Tensor::from_slice(logits.device(), &targets, &[targets.len() as i64])?;
         loss += logits.cross_entropy(&targets)?.item()?.to_f64() * inputs.len() as f64;

@@ -1,7 +1,10 @@
 //! The example on a tiny model with random weights. `python/tests/test_generate.py` has a real one.
 
 use std::fs;
-use std::path::Path;
+use std::io::{BufRead, BufReader, Write};
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use opdock::{DType, Runtime, Tensor, safetensors};
@@ -12,7 +15,7 @@ fn config() -> Json {
     json!({
         "model_type": "llama", "vocab_size": 26, "hidden_size": 64, "intermediate_size": 96,
         "num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2,
-        "max_position_embeddings": 16, "rms_norm_eps": 1e-5,
+        "max_position_embeddings": 40, "rms_norm_eps": 1e-5,
     })
 }
 
@@ -49,8 +52,11 @@ fn model() -> TempDir {
 
 /// What it printed if it succeeded, and else its error.
 fn generate(model: &Path, arguments: &str) -> Result<String, String> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_generate"));
-    let output = command.arg(model).args(arguments.split_whitespace()).output().unwrap();
+    run(Command::new(env!("CARGO_BIN_EXE_generate")).arg(model).args(arguments.split_whitespace()))
+}
+
+fn run(command: &mut Command) -> Result<String, String> {
+    let output = command.output().unwrap();
     let [out, error] = [output.stdout, output.stderr].map(|it| String::from_utf8(it).unwrap());
     assert!(!error.contains("panicked"), "{error}");
     if output.status.success() { Ok(out.trim().into()) } else { Err(error) }
@@ -60,10 +66,11 @@ fn generate(model: &Path, arguments: &str) -> Result<String, String> {
 fn the_cache_and_the_device_change_no_token() {
     let model = model();
     let answer = generate(model.path(), "--prompt hello").unwrap();
-    assert_eq!(answer.len(), 16 - 5, "{answer}");
+    // It crosses from one recorded window of 32 positions into the next.
+    assert_eq!(answer.len(), 40 - 5, "{answer}");
     assert!(answer.bytes().any(|it| it != answer.as_bytes()[0]), "{answer}");
-    let later = generate(model.path(), &format!("--prompt hello{}", &answer[..6]));
-    assert_eq!(later.unwrap(), answer[6..]);
+    let later = generate(model.path(), &format!("--prompt hello{}", &answer[..30]));
+    assert_eq!(later.unwrap(), answer[30..]);
     for name in ["libopdock_core.so", "libopdock_minimal.so"] {
         let plugins = tempfile::tempdir().unwrap();
         fs::copy(std::env::current_exe().unwrap().with_file_name(name), plugins.path().join(name))
@@ -97,11 +104,13 @@ fn bad_input_names_its_cause_and_its_file() {
         let error = generate(model.path(), arguments).unwrap_err();
         assert!(words.iter().all(|word| error.contains(word)), "{error}");
     };
-    fails("--prompt abcdefghijklmnop", ["context", "config.json"]);
+    fails(&format!("--prompt {}", "a".repeat(40)), ["context", "config.json"]);
     fails(&format!("--plugins {}", model.path().display()), ["no usable driver", "cannot run on"]);
     let changes = [
         ("model_type", json!("gpt2"), ["gpt2", "config.json"]),
-        ("rope_scaling", json!({ "factor": 8 }), ["rope_scaling", "config.json"]),
+        ("rope_scaling", json!({ "rope_type": "llama3" }), ["rope_scaling", "config.json"]),
+        ("rope_parameters", json!({ "type": "linear" }), ["linear", "config.json"]),
+        ("max_position_embeddings", json!(0), ["nonzero", "config.json"]),
         ("num_attention_heads", json!(0), ["0 attention heads", "config.json"]),
         ("num_hidden_layers", json!(2), ["no tensor named \"model.layers.1.", "index.json"]),
         ("intermediate_size", json!(32), ["[96, 64], where [32, 64]", ".safetensors"]),
@@ -113,4 +122,94 @@ fn bad_input_names_its_cause_and_its_file() {
         fails("--prompt a", words);
     }
     assert!(generate(&model.path().join("gone"), "").unwrap_err().contains("neither a folder"));
+    assert!(generate(&model.path().join("config.json"), "").unwrap_err().contains("is a file"));
+}
+
+#[test]
+fn a_folders_settings_are_read_as_transformers_reads_them() {
+    let model = model();
+    let edit = |file: &str, key: &str, value: Json| {
+        let text = fs::read_to_string(model.path().join(file)).unwrap_or("{}".into());
+        let mut settings: Json = text.trim_start_matches('\u{feff}').parse().unwrap();
+        settings[key] = value;
+        fs::write(model.path().join(file), settings.to_string()).unwrap();
+    };
+    let answer = generate(model.path(), "--prompt hello").unwrap();
+    let padding = json!({
+        "strategy": { "Fixed": 9 }, "direction": "Right", "pad_to_multiple_of": null,
+        "pad_id": 0, "pad_type_id": 0, "pad_token": "a",
+    });
+    edit("tokenizer.json", "padding", padding);
+    edit("config.json", "tie_word_embeddings", json!(true));
+    edit("config.json", "rope_scaling", json!({ "rope_type": "default" }));
+    let templates = json!([
+        { "name": "tool_use", "template": "no" },
+        { "name": "default", "template": "he{{ messages[0].content.strip('x') }}" },
+    ]);
+    edit("tokenizer_config.json", "chat_template", templates);
+    assert_eq!(generate(model.path(), "--prompt xllox").unwrap(), answer);
+
+    let end = answer.chars().find(|&it| !answer.starts_with(it)).unwrap();
+    edit("generation_config.json", "eos_token_id", json!([99, end as u8 - b'a']));
+    assert_eq!(generate(model.path(), "--prompt llo").unwrap(), answer.split(end).next().unwrap());
+
+    edit(
+        "tokenizer.json",
+        "model",
+        json!({ "type": "BPE", "vocab": { "h": 0, "e": 26 }, "merges": [] }),
+    );
+    assert!(generate(model.path(), "--prompt h").unwrap_err().contains("vocab_size of 26"));
+}
+
+/// A hub on which every model is that folder. It sends only half of a file that has a twin with the
+/// extension `cut`.
+fn serve(folder: PathBuf) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = listener.local_addr().unwrap();
+    std::thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let lines = BufReader::new(&stream).lines().map(Result::unwrap);
+            let request = Vec::from_iter(lines.take_while(|line| !line.is_empty()));
+            let words = Vec::from_iter(request[0].split(' '));
+            let file = folder.join(words[1].rsplit('/').next().unwrap());
+            let (status, body) = fs::read(&file).map_or((404, Vec::new()), |body| (200, body));
+            let sent = match words[0] {
+                "HEAD" => 0,
+                _ => body.len() >> u8::from(file.with_extension("cut").exists()),
+            };
+            let head = format!(
+                "HTTP/1.1 {status} \r\nx-repo-commit: abc\r\ncontent-length: {}\r\n\r\n",
+                body.len()
+            );
+            _ = stream.write_all(&[head.as_bytes(), &body[..sent]].concat());
+        }
+    });
+    address
+}
+
+#[test]
+fn a_sharded_model_is_downloaded_whole_and_then_needs_no_network() {
+    let (model, home) = (model(), tempfile::tempdir().unwrap());
+    let from = |hub: SocketAddr| {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_generate"));
+        command.env_clear().env("HF_HOME", home.path()).env("HF_ENDPOINT", format!("http://{hub}"));
+        run(command.args(["acme/tiny", "--prompt", "hello"]))
+    };
+    let closed = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+    let error = from(closed).unwrap_err();
+    assert!(error.contains("config.json") && error.contains("refused"), "{error}");
+
+    let shards =
+        safetensors::read_index(model.path().join("model.safetensors.index.json")).unwrap();
+    let (hub, shard) = (serve(model.path().into()), &shards["lm_head.weight"]);
+    let cut = model.path().join(shard).with_extension("cut");
+    fs::write(&cut, "").unwrap();
+    assert!(from(hub).unwrap_err().contains(shard));
+    fs::remove_file(cut).unwrap();
+
+    let answer = generate(model.path(), "--prompt hello").unwrap();
+    assert_eq!([from(hub).unwrap(), from(closed).unwrap()], [&*answer; 2]);
+    let mode = |path: PathBuf| path.metadata().unwrap().permissions().mode();
+    let copy = home.path().join("hub/models--acme--tiny/snapshots/abc").join(shard);
+    assert_eq!(mode(copy), mode(model.path().join("config.json")));
 }
