@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::api::sync::{ApiBuilder, ApiRepo};
-use hf_hub::{Cache, Repo};
+use hf_hub::{Cache, Repo, RepoType};
 use indicatif::{ProgressBar, ProgressStyle};
 use opdock::safetensors::read_index;
 
@@ -32,56 +32,58 @@ pub(crate) fn model_folder(model: &str) -> Result<PathBuf> {
     } else if model.starts_with(['.', '/', '~']) || model.matches('/').count() != 1 {
         bail!("{model:?} is neither a folder nor a Hugging Face name of the form OWNER/MODEL");
     }
-    let hub = Hub {
-        repository: ApiBuilder::from_env().build()?.model(model.into()),
-        cache: Cache::from_env(),
-    };
-    hub.download(model).with_context(|| format!("{model} is no folder, and cannot be downloaded"))
+    let downloaded = Snapshot::find(model).and_then(Snapshot::download);
+    downloaded.with_context(|| format!("{model} is no folder, and cannot be downloaded"))
 }
 
-struct Hub {
+/// One commit of a repository, and its folder in the cache.
+struct Snapshot {
     repository: ApiRepo,
-    cache: Cache,
+    folder: PathBuf,
 }
 
-impl Hub {
+impl Snapshot {
+    /// The commit that the cache has, and else the latest.
+    fn find(model: &str) -> Result<Self> {
+        let (api, cache) = (ApiBuilder::from_env().build()?, Cache::from_env());
+        let home = cache.path().join(Repo::model(model.into()).folder_name());
+        let commit = fs::read_to_string(home.join("refs/main")).or_else(|_| {
+            let answer = request("HEAD", &api.model(model.into()).url("config.json"))?;
+            let answer = answer.context("it has no config.json")?;
+            anyhow::Ok(answer.header("x-repo-commit").context("the hub names no commit")?.into())
+        })?;
+        ensure!(commit.bytes().all(|it| it.is_ascii_hexdigit()), "{commit:?} is no commit");
+        if !home.join("refs/main").exists() {
+            cache.model(model.into()).create_ref(&commit)?;
+        }
+        let folder = home.join("snapshots").join(&commit);
+        let repository = api.repo(Repo::with_revision(model.into(), RepoType::Model, commit));
+        Ok(Self { repository, folder })
+    }
+
     /// A model that is whole in the cache needs no network.
-    fn download(&self, model: &str) -> Result<PathBuf> {
-        let cached = self.cache.model(model.into());
-        let folder = match cached.get("config.json") {
-            Some(config) => config.with_file_name(""),
-            None => {
-                let answer =
-                    self.request("HEAD", "config.json")?.context("it has no config.json")?;
-                let commit = answer.header("x-repo-commit").context("the hub names no commit")?;
-                ensure!(commit.bytes().all(|it| it.is_ascii_hexdigit()), "{commit:?} is no commit");
-                cached.create_ref(commit)?;
-                self.cache
-                    .path()
-                    .join(Repo::model(model.into()).folder_name())
-                    .join("snapshots")
-                    .join(commit)
-            }
-        };
+    fn download(self) -> Result<PathBuf> {
+        let folder = &self.folder;
         let need = |file: &str| {
-            ensure!(self.fetch(&folder, file)?, "there is no {}", self.repository.url(file));
+            ensure!(self.fetch(file)?, "there is no {}", self.repository.url(file));
             Ok(folder.join(file))
         };
         need("config.json")?;
         // The weights of a model that cannot run are not worth fetching.
-        Config::read(&folder)?;
+        Config::read(folder)?;
         need("tokenizer.json")?;
-        OPTIONAL.iter().try_for_each(|file| self.fetch(&folder, file).map(drop))?;
-        if folder.join(INDEX).exists() || !self.fetch(&folder, WHOLE)? {
+        OPTIONAL.iter().try_for_each(|file| self.fetch(file).map(drop))?;
+        if folder.join(INDEX).exists() || !self.fetch(WHOLE)? {
             for shard in BTreeSet::from_iter(read_index(need(INDEX)?)?.into_values()) {
                 need(&shard)?;
             }
         }
-        Ok(folder)
+        Ok(self.folder)
     }
 
     /// Brings a file into the folder, whole or not at all, and tells whether the repository has it.
-    fn fetch(&self, folder: &Path, file: &str) -> Result<bool> {
+    fn fetch(&self, file: &str) -> Result<bool> {
+        let (folder, url) = (&self.folder, self.repository.url(file));
         let path = folder.join(file);
         // The cache's own way to remember that a commit lacks a file.
         let absences = folder.join("../../.no_exist").join(folder.file_name().unwrap_or_default());
@@ -89,7 +91,7 @@ impl Hub {
             return Ok(path.exists());
         }
         fs::create_dir_all(folder)?;
-        let Some(answer) = self.request("GET", file)? else {
+        let Some(answer) = request("GET", &url)? else {
             fs::create_dir_all(&absences)?;
             return Ok(fs::write(absences.join(file), "").map(|()| false)?);
         };
@@ -104,29 +106,25 @@ impl Hub {
         if !path.exists() {
             draft.set_len(0)?;
             std::io::copy(&mut bar.wrap_read(answer.into_reader()), &mut draft)
-                .with_context(|| format!("cannot fetch {}", self.repository.url(file)))?;
+                .with_context(|| format!("cannot fetch {url}"))?;
             fs::rename(partial, path)?;
         }
         Ok(true)
     }
+}
 
-    /// The answer, unless there is no such file.
-    fn request(&self, method: &str, file: &str) -> Result<Option<ureq::Response>> {
-        let request = ureq::builder()
-            .try_proxy_from_env(true)
-            .timeout_read(PATIENCE)
-            .build()
-            .request(method, &self.repository.url(file));
-        let request = match self.cache.token() {
-            Some(token) => request.set("authorization", &format!("Bearer {token}")),
-            None => request,
-        };
-        match request.call() {
-            Err(ureq::Error::Status(404, _)) => Ok(None),
-            Err(error @ ureq::Error::Status(401 | 403, _)) => Err(error).context(
-                "the name is wrong, or the model is private or gated and needs `hf auth login`",
-            ),
-            answer => Ok(Some(answer?)),
-        }
+/// The answer, unless there is no such file.
+fn request(method: &str, url: &str) -> Result<Option<ureq::Response>> {
+    let agent = ureq::builder().try_proxy_from_env(true).timeout_read(PATIENCE).build();
+    let request = match Cache::from_env().token() {
+        Some(token) => agent.request(method, url).set("authorization", &format!("Bearer {token}")),
+        None => agent.request(method, url),
+    };
+    match request.call() {
+        Err(ureq::Error::Status(404, _)) => Ok(None),
+        Err(error @ ureq::Error::Status(401 | 403, _)) => Err(error).context(
+            "the name is wrong, or the model is private or gated and needs `hf auth login`",
+        ),
+        answer => Ok(Some(answer?)),
     }
 }
