@@ -67,7 +67,8 @@ pub(crate) struct QuantizedProduct {
     pub(crate) codes: Shared<u8>,
     /// The 4-bit codes that share a scale: a power of two from [`STEP`] on, which divides `K`.
     pub(crate) group: Option<usize>,
-    /// With dense rows: `[1, N]` for i8, and else `[K / group, 2 * N]`, with a row's scale and zero side by side.
+    /// `[1, N]` for i8. Else `[K / group, 2 * N]`, with a row's scale and zero side by side. Its rows
+    /// are dense.
     pub(crate) scales: Matrix,
     pub(crate) out: Matrix,
 }

@@ -1,6 +1,7 @@
 use half::{bf16, f16};
 
 use super::matrix::Element;
+use super::quantized::Decoder;
 use super::routines::routines;
 use super::vector::{Lane, Portable, Vector};
 use super::*;
@@ -148,5 +149,20 @@ fn a_packed_factor_serves_in_parts() {
                 }
             }
         });
+    }
+}
+
+/// Other tests reach only the decoder of this machine's widest vector.
+#[test]
+fn the_portable_decoder_gives_every_fourth_code_in_a_vector() {
+    let codes: [u8; 32] = std::array::from_fn(|at| (at * 7 + at / 16) as u8 % 16);
+    let bytes: [u8; 16] = std::array::from_fn(|at| codes[2 * at] << 4 | codes[2 * at + 1]);
+    // SAFETY: any machine has the vector, and those are the bytes of a step.
+    let vectors = unsafe { Portable::<Baseline, f32, 8>::nibbles(bytes.as_ptr()) };
+    for (first, vector) in vectors.into_iter().enumerate() {
+        let mut lanes = [0.0_f32; 8];
+        // SAFETY: there is room for its lanes.
+        unsafe { vector.store(lanes.as_mut_ptr()) };
+        assert_eq!(lanes, std::array::from_fn(|lane| f32::from(codes[4 * lane + first]) - 8.0));
     }
 }
