@@ -27,6 +27,9 @@ use super::{Access, Reply, Request, answer};
 const CHILD: &str = "OPDOCK_CONFORMANCE_CHILD";
 
 const TUNABLES: &str = "GLIBC_TUNABLES";
+/// Huge pages, and a heap that is kept between cases. Else a quarter of a large case's time goes
+/// into page faults.
+const FEWER_FAULTS: &str = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=268435456";
 
 pub(super) struct Child {
     process: process::Child,
@@ -55,8 +58,7 @@ impl Child {
         let process = Command::new(std::env::current_exe()?)
             .args(&access.arguments)
             .env(CHILD, "1")
-            // Without huge pages, a quarter of a large case's time goes into page faults.
-            .env(TUNABLES, std::env::var_os(TUNABLES).unwrap_or("glibc.malloc.hugetlb=1".into()))
+            .env(TUNABLES, std::env::var_os(TUNABLES).unwrap_or(FEWER_FAULTS.into()))
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())
             .spawn()?;

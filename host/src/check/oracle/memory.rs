@@ -17,7 +17,7 @@ pub(super) struct Cells {
     pub(super) bytes: Vec<u8>,
     /// By element, what is allowed beside them. It is only as long as its last inexact element.
     doubts: Vec<Option<Interval>>,
-    /// The bytes in an element of `doubts`.
+    /// The bytes in an element of `doubts`, a power of two.
     width: usize,
 }
 
@@ -29,7 +29,7 @@ impl Cells {
             dtype.loads_as(),
             decode(dtype, &self.bytes[position * size..][..size]),
         );
-        match self.doubts.get(position * size / self.width) {
+        match self.doubts.get((position * size) >> self.width.trailing_zeros()) {
             Some(&Some(allowed)) if size == self.width => Estimate { allowed, ..exact },
             Some(Some(_)) => exact.unconstrained(),
             _ => exact,

@@ -147,11 +147,12 @@ impl Rules {
         operands: [Interval; 2],
         fusable: bool,
     ) -> Interval {
-        let [a, b] = operands.map(|operand| match opcode {
-            Floor | Ceil | Trunc | Round | Rem => operand.rounded(dtype),
-            _ if rounds(opcode) => self.loosened(operand, dtype),
-            _ => operand,
-        });
+        let [a, b] = operands;
+        let (a, b) = match opcode {
+            Floor | Ceil | Trunc | Round | Rem => (a.rounded(dtype), b.rounded(dtype)),
+            _ if rounds(opcode) => (self.loosened(a, dtype), self.loosened(b, dtype)),
+            _ => (a, b),
+        };
         let exact = image(opcode, a, b);
         if !rounds(opcode) || !exact.has_numbers() {
             return self.flushed(exact, dtype);
