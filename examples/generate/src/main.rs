@@ -42,7 +42,7 @@ struct Arguments {
     /// Decides those draws.
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// How the weights are kept. Fewer bits are faster, and less accurate.
+    /// How the weights are kept. Fewer bits take less memory, and are less accurate.
     #[arg(long, value_enum, default_value = "f32")]
     weights: Weights,
     /// Run on the best device of the plugins in this folder, and not on the built-in CPU.
