@@ -30,12 +30,10 @@ pub(crate) struct Config {
 }
 
 /// The settings that would change what a layer computes, each with the one value that is supported.
-const FIXED: [(&str, &str); 8] = [
+const FIXED: [(&str, &str); 6] = [
     ("/hidden_act", r#""silu""#),
     ("/attention_bias", "false"),
     ("/mlp_bias", "false"),
-    ("/rope_scaling/type", r#""default""#),
-    ("/rope_scaling/rope_type", r#""default""#),
     ("/rope_parameters/type", r#""default""#),
     ("/rope_parameters/rope_type", r#""default""#),
     ("/quantization_config", "null"),
@@ -79,6 +77,11 @@ impl Config {
                 );
             }
         }
+        let scaling = &json["rope_scaling"];
+        ensure!(
+            scaling.is_null() || *scaling.get("rope_type").unwrap_or(&scaling["type"]) == "default",
+            "its rope_scaling is {scaling}, and only null or the type \"default\" is supported"
+        );
         let config = Self::deserialize(json)?;
         let (heads, groups) = (config.heads(), config.key_heads());
         ensure!(

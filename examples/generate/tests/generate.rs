@@ -108,6 +108,7 @@ fn bad_input_names_its_cause_and_its_file() {
     fails(&format!("--plugins {}", model.path().display()), ["no usable driver", "cannot run on"]);
     let changes = [
         ("model_type", json!("gpt2"), ["gpt2", "config.json"]),
+        ("rope_scaling", json!({ "factor": 8 }), ["rope_scaling", "config.json"]),
         ("rope_scaling", json!({ "rope_type": "llama3" }), ["rope_scaling", "config.json"]),
         ("rope_parameters", json!({ "type": "linear" }), ["linear", "config.json"]),
         ("max_position_embeddings", json!(0), ["nonzero", "config.json"]),
