@@ -22,7 +22,7 @@ use crate::{DType, Result, Tensor};
 
 /// A weight `[outputs, inputs]`, rounded to integer codes that are scaled when they are used.
 ///
-/// Its products are the operators `_weight_int8pack_mm` and `_weight_int4pack_mm`. On a driver that
+/// Its products are the operators `_weight_int8pack_mm` and `w4a8_mm`. On a driver that
 /// lacks them, the host decodes a block of weights at a time.
 #[derive(Clone, Debug)]
 pub struct QuantizedWeight {
@@ -30,6 +30,7 @@ pub struct QuantizedWeight {
     scales: Tensor,
     /// How many 4-bit codes share a scale. A whole row of 8-bit ones does.
     group_size: Option<i64>,
+    dtype: DType,
 }
 
 impl QuantizedWeight {
@@ -38,13 +39,14 @@ impl QuantizedWeight {
         let wide = widened(weight)?;
         let scales = wide.abs()?.amax(&[1], true)?.div(127)?.to_dtype(weight.dtype())?;
         let codes = steps(&wide, &scales)?.clamp(-127, 127)?.to_dtype(DType::I8)?.contiguous()?;
-        Ok(Self { codes, scales: scales.flatten(0, -1)?, group_size: None })
+        Ok(Self { codes, scales: scales.flatten(0, -1)?, group_size: None, dtype: weight.dtype() })
     }
 
     /// Half a byte for each weight. Each `group_size` neighbours in a row, which is 32, 64, 128 or
     /// 256, have 16 even steps from their least to their greatest. Smaller groups are more accurate.
+    /// A product also rounds its input, to 8 bits, which loses far less.
     pub fn int4(weight: &Tensor, group_size: i64) -> Result<Self> {
-        let (wide, dtype) = (widened(weight)?, weight.dtype());
+        let (wide, dtype) = (widened(weight)?, int4::narrowest_scales(weight.dtype()));
         int4::check_group_size(group_size, wide.size(1)?)?;
         let groups = wide.unflatten(1, &[-1, group_size])?;
         let least = groups.amin(&[2], true)?;
@@ -56,6 +58,7 @@ impl QuantizedWeight {
             codes: even?.mul(16)?.add(&odd?)?.to_dtype(DType::U8)?.contiguous()?,
             scales: Tensor::cat(&[scales, zeros], 2)?.transpose(0, 1)?.contiguous()?,
             group_size: Some(group_size),
+            dtype: weight.dtype(),
         })
     }
 
@@ -67,7 +70,7 @@ impl QuantizedWeight {
 
     /// That of the weight that it was made from, and so of its inputs and outputs.
     pub fn dtype(&self) -> DType {
-        self.scales.dtype()
+        self.dtype
     }
 
     /// `input` times the transpose of this weight, as [`Tensor::linear`] without a bias.
@@ -81,7 +84,7 @@ impl QuantizedWeight {
         let (rows, Self { codes, scales, .. }) = (&input.reshape(&[-1, inputs])?, self);
         let product: Tensor = match self.group_size {
             None => call!("_weight_int8pack_mm", rows, codes, scales)?,
-            Some(size) => call!("_weight_int4pack_mm", rows, codes, size, scales)?,
+            Some(size) => call!("w4a8_mm", rows, codes, size, scales)?,
         };
         product.view(&[&input.shape()[..input.rank() - 1], &[outputs]].concat())
     }

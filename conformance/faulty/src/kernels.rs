@@ -81,6 +81,8 @@ pub(crate) fn all(cpu: Vec<KernelInfo>) -> Vec<(KernelInfo, Body)> {
             all.push((info, body));
         } else if info.name.starts_with("_weight_int") {
             all.push((KernelInfo::new(info.name, &[BF16]), body));
+        } else if info.name == "w4a8_mm" {
+            all.push((KernelInfo::new(info.name, &[F32]), body));
         }
     }
     all.into_iter().map(|(info, body)| (info.strided(), body)).collect()

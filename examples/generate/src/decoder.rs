@@ -10,8 +10,9 @@ const WINDOW: i64 = 32;
 
 pub(crate) struct Decoder<'a> {
     model: &'a Llama,
-    /// Each layer's keys and values, as `[heads, capacity, features]`.
-    cache: Vec<[Tensor; 2]>,
+    /// `[layers, keys or values, heads, 1 + capacity, features]`. Attention does not mind their
+    /// order, so a step writes its own to slot 0, whatever its position. They move on afterwards.
+    cache: Tensor,
     length: i64,
     capacity: i64,
     /// The inputs of `step`: one token's embedding, and its position.
@@ -30,13 +31,12 @@ impl<'a> Decoder<'a> {
             "{capacity} tokens exceed the model's context, which config.json gives as {context}"
         );
         let capacity = capacity as i64;
-        // Zeros, since a masked NaN would still spoil attention's sums.
-        let half =
-            || Tensor::zeros(device, &[config.key_heads(), capacity, config.head_size()], dtype);
-        let cache = (0..config.num_hidden_layers).map(|_| Ok([half()?, half()?]));
+        let layers = config.num_hidden_layers.into();
+        let shape = [layers, 2, config.key_heads(), 1 + capacity, config.head_size()];
         Ok(Self {
             model,
-            cache: cache.collect::<Result<_>>()?,
+            // Zeros, since a masked NaN would still spoil attention's sums.
+            cache: Tensor::zeros(device, &shape, dtype)?,
             length: 0,
             capacity,
             embedded: Tensor::empty(device, &[1, config.hidden_size.into()], dtype)?,
@@ -58,37 +58,38 @@ impl<'a> Decoder<'a> {
     }
 
     fn prefill(&self, prompt: &[u32]) -> opdock::Result<Tensor> {
-        let hidden = self.model.forward_whole(prompt, |layer, new| {
-            let mut halves = self.cache[layer].iter().zip(new);
-            halves.try_for_each(|(half, new)| half.i((.., ..prompt.len() as i64))?.copy_(new))
-        })?;
-        self.model.logits(&hidden.i(-1)?)
+        let slots = self.cache.narrow(3, 1, prompt.len() as i64)?;
+        let keep = |layer, new: [&Tensor; 2]| store(&slots.i(layer)?, new);
+        self.model.logits(&self.model.forward_whole(prompt, 1, keep)?.i(0)?)
     }
 
     /// Within a window only the values of tensors change, so the step can be replayed.
     fn decode(&mut self, token: u32) -> opdock::Result<Tensor> {
         let Self { model, cache, embedded, position, step, .. } = self;
-        let start = self.length / WINDOW * WINDOW;
-        let end = self.capacity.min(start + WINDOW);
-        if start == self.length {
+        if self.length % WINDOW == 0 {
             *step = Replay::new(model.device());
         }
+        let window = cache.narrow(3, 0, self.capacity.min((self.length / WINDOW + 1) * WINDOW))?;
+        let own = cache.narrow(3, 0, 1)?;
         embedded.copy_(&model.embed(&[token])?)?;
         position.fill_(self.length)?;
         let logits = step.run(|| {
-            let places = Tensor::arange(model.device(), 0, end, 1, DType::I64)?;
-            let is_seen = places.le(&*position)?.unsqueeze(0)?;
-            let is_own = places.i(start..)?.eq(&*position)?.unsqueeze(1)?;
-            let hidden = model.forward(embedded, position, |layer, query, new| {
-                for (half, new) in cache[layer].iter().zip(new) {
-                    let window = half.i((.., start..end))?;
-                    window.copy_(&is_own.choose(new, &window)?)?;
-                }
-                let [keys, values] = cache[layer].each_ref().map(|half| half.i((.., ..end)));
-                query.scaled_dot_product_attention(&keys?, &values?, Some(&is_seen), false, None)
+            let slots = Tensor::arange(model.device(), 0, window.size(3)?, 1, DType::I64)?;
+            let is_seen = slots.le(&*position)?.unsqueeze(0)?;
+            let hidden = model.forward(embedded, position, 1, |layer, query, new| {
+                store(&own.i(layer)?, new)?;
+                let (keys, values) = (window.i((layer, ..1))?, window.i((layer, 1..))?);
+                query.scaled_dot_product_attention(&keys, &values, Some(&is_seen), false, None)
             })?;
             model.logits(&hidden.i(0)?)
-        });
-        logits.cloned()
+        })?;
+        cache.narrow(3, 1 + self.length, 1)?.copy_(&own)?;
+        Ok(logits.clone())
     }
+}
+
+/// Writes a layer's keys and values to its slots.
+fn store(slots: &Tensor, [keys, values]: [&Tensor; 2]) -> opdock::Result<()> {
+    slots.i(..1)?.copy_(keys)?;
+    slots.i(1..)?.copy_(values)
 }

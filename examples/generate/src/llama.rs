@@ -146,41 +146,49 @@ impl Llama {
         self.embedding.embedding(&tokens)?.to_dtype(self.dtype())
     }
 
-    /// The hidden states of a text from its start. `keep` is shown each layer's keys and values.
+    /// As [`forward`](Self::forward), for a whole text. `keep` is shown each layer's keys and values.
     pub(crate) fn forward_whole(
         &self,
         tokens: &[u32],
-        keep: impl Fn(usize, [&Tensor; 2]) -> Result<()>,
+        wanted: i64,
+        keep: impl Fn(i64, [&Tensor; 2]) -> Result<()>,
     ) -> Result<Tensor> {
         let positions = Tensor::arange(self.device(), 0, tokens.len() as i64, 1, DType::I64)?;
-        self.forward(&self.embed(tokens)?, &positions, |layer, query, [keys, values]| {
+        self.forward(&self.embed(tokens)?, &positions, wanted, |layer, query, [keys, values]| {
             keep(layer, [keys, values])?;
             query.scaled_dot_product_attention(keys, values, None, true, None)
         })
     }
 
-    /// The hidden states `[tokens, hidden]` of embedded tokens at those positions. `attend` computes
-    /// a layer's attention from their queries, keys and values, each `[heads, tokens, features]`.
+    /// The hidden states of the last `wanted` of the embedded tokens at those positions. `attend`
+    /// gives a layer's attention from queries, keys and values, each `[1, heads, tokens, features]`.
     pub(crate) fn forward(
         &self,
         embedded: &Tensor,
         positions: &Tensor,
-        attend: impl Fn(usize, &Tensor, [&Tensor; 2]) -> Result<Tensor>,
+        wanted: i64,
+        attend: impl Fn(i64, &Tensor, [&Tensor; 2]) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let angles = (positions.unsqueeze(1)? * &self.frequencies)?;
         let (cos, sin) = (angles.cos()?, angles.sin()?);
         let (heads, key_heads) = (self.config.heads(), self.config.key_heads());
 
         let mut hidden = embedded.clone();
-        for (index, layer) in self.layers.iter().enumerate() {
+        for (index, layer) in (0..).zip(&self.layers) {
             let projected =
                 layer.query_key_value.forward(&self.normalize(&hidden, &layer.attention_norm)?)?;
-            let by_head =
-                projected.unflatten(1, &[-1, self.config.head_size()])?.transpose(0, 1)?;
-            let rotated = by_head.i(..heads + key_heads)?.rotary_embedding(&cos, &sin, false)?;
-            let (keys, values) = (rotated.i(heads..)?, by_head.i(heads + key_heads..)?);
-            let attended = attend(index, &rotated.i(..heads)?, [&keys, &values])?;
-            hidden = (hidden + layer.output.forward(&attended.transpose(0, 1)?.flatten(1, 2)?))?;
+            let by_head = projected
+                .view(&[1, projected.size(0)?, -1, self.config.head_size()])?
+                .transpose(1, 2)?;
+            let rotated =
+                by_head.i((.., ..heads + key_heads))?.rotary_embedding(&cos, &sin, false)?;
+            let (keys, values) = (rotated.i((.., heads..))?, by_head.i((.., heads + key_heads..))?);
+            let attended = attend(index, &rotated.i((.., ..heads))?, [&keys, &values])?;
+            let mut attended = attended.transpose(1, 2)?.reshape(&[hidden.size(0)?, -1])?;
+            if index + 1 == self.layers.len() as i64 {
+                (hidden, attended) = (hidden.i(-wanted..)?, attended.i(-wanted..)?);
+            }
+            hidden = (hidden + layer.output.forward(&attended))?;
 
             let halves = layer
                 .gate_up

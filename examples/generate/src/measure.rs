@@ -35,7 +35,8 @@ pub(crate) fn perplexity(model: &Llama, tokens: &[u32]) -> Result<f64> {
     for (inputs, targets) in
         tokens[..tokens.len() - 1].chunks(window).zip(tokens[1..].chunks(window))
     {
-        let logits = model.logits(&model.forward_whole(inputs, |_, _| Ok(()))?)?;
+        let logits =
+            model.logits(&model.forward_whole(inputs, inputs.len() as i64, |_, _| Ok(()))?)?;
         let targets = Vec::from_iter(targets.iter().map(|&token| i64::from(token)));
         let targets = Tensor::from_slice(logits.device(), &targets, &[targets.len() as i64])?;
         loss += logits.cross_entropy(&targets)?.item()?.to_f64() * inputs.len() as f64;

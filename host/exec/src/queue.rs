@@ -10,7 +10,7 @@ use opdock_base::layout::{Layout, Overlap};
 use opdock_base::program::Traced;
 use opdock_base::{Result, or_declined};
 use opdock_plugin::DType;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::caller::Caller;
 use crate::counters::Counters;
@@ -22,7 +22,8 @@ use crate::schedule;
 use crate::storage::{Group, Operand, Storage, View};
 use crate::tape::{Obstacle, Tape};
 
-/// A call on one tensor with fewer elements costs less to launch than to defer, unless others wait.
+/// A call on one tensor with fewer elements costs less to launch than to defer, unless others wait,
+/// or it is recorded and so launched many times.
 const LEAST_ELEMENTS: i64 = 1 << 12;
 
 /// The most pending steps, and the most views in them. An optimizer's 30 calls on 4,000 tensors fit.
@@ -74,6 +75,15 @@ impl Queue {
         &self.executor
     }
 
+    /// Launches all that is pending, and keeps other threads from adding more.
+    fn lock_flushed(&self) -> MutexGuard<'_, Pending> {
+        let mut pending = self.pending.lock();
+        if self.has_pending() {
+            self.run(&mut pending);
+        }
+        pending
+    }
+
     #[inline(never)]
     fn run(&self, Pending { graph, planner }: &mut Pending) {
         // Taken out, so that a panic cannot leave steps that have run to run again.
@@ -93,7 +103,9 @@ impl Queue {
     /// Whether a program that writes that many elements is likely to stay pending.
     #[inline]
     fn would_defer(&self, elements: i64) -> bool {
-        (elements >= LEAST_ELEMENTS || self.has_pending())
+        (elements >= LEAST_ELEMENTS
+            || self.has_pending()
+            || self.executor.submitter.recorder.is_on())
             && self.may_defer
             && !self.executor.settings().eager.load(Ordering::Relaxed)
     }
@@ -243,10 +255,7 @@ impl Queue {
         } else if !list.is_ordered {
             return vec![all];
         }
-        let mut pending = self.pending.lock();
-        if self.has_pending() {
-            self.run(&mut pending);
-        }
+        let mut pending = self.lock_flushed();
         if list.writes_apart() {
             return vec![all];
         }
@@ -339,10 +348,7 @@ impl Queue {
         &self,
         step: impl FnOnce() -> Result<T>,
     ) -> Result<(T, std::result::Result<Tape, Obstacle>)> {
-        let (submitter, mut pending) = (&self.executor.submitter, self.pending.lock());
-        if self.has_pending() {
-            self.run(&mut pending);
-        }
+        let (submitter, pending) = (&self.executor.submitter, self.lock_flushed());
         let running = submitter.recorder.start(&submitter.pool);
         drop(pending);
         let result = step()?;

@@ -109,6 +109,11 @@ impl Recorder {
         Ok(Running(self))
     }
 
+    #[inline]
+    pub(crate) fn is_on(&self) -> bool {
+        self.is_on.load(Ordering::Acquire)
+    }
+
     /// Adds a launch that has just been made.
     #[inline]
     pub(crate) fn note(&self, pool: &Pool, entry: impl FnOnce() -> Entry) {
@@ -137,7 +142,7 @@ impl Recorder {
 
     #[inline]
     fn edit(&self, change: impl FnOnce(&mut Tape, usize) -> Result<(), Obstacle>) {
-        if self.is_on.load(Ordering::Acquire)
+        if self.is_on()
             && let Some(take) = &mut *self.take.lock()
             && let Ok(tape) = &mut take.tape
             && let Err(obstacle) = match take.thread == thread::current().id() {

@@ -22,7 +22,7 @@ use crate::internal::testing;
 #[rustfmt::skip]
 const SIGNATURES: &[(&str, &str)] = &[
     ("core::matmul core::matmul_add", "a=BM. b=B.N addend=BMN out=BMN > BMN"),
-    ("_weight_int8pack_mm _weight_int4pack_mm", "self=M. mat2=N. scales=N qScaleAndZeros=.N. > MN"),
+    ("_weight_int8pack_mm _weight_int4pack_mm w4a8_mm", "self=M. mat2=N. scales=N qScaleAndZeros=.N. > MN"),
     ("mm bmm matmul _int_mm", "self=*M. mat2=*.N other=*.N > *MN"),
     ("addmm baddbmm", "self=BMN? mat1=M. mat2=.N batch1=BM. batch2=B.N > BMN?"),
     ("addmv", "self=M? mat=M. > M"),

@@ -6,7 +6,7 @@ use super::case::{Call, View};
 pub fn factors(op: &str) -> Option<[&'static str; 2]> {
     Some(match op {
         "core::matmul" | "core::matmul_add" => ["a", "b"],
-        "mm" | "bmm" | "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" => {
+        "mm" | "bmm" | "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" | "w4a8_mm" => {
             ["self", "mat2"]
         }
         "matmul" => ["self", "other"],

@@ -41,8 +41,16 @@ fn rounding_loses_at_most_half_a_step_and_keeps_flat_rows() -> Result<()> {
 #[test]
 fn a_product_is_that_of_the_decoded_weight() -> Result<()> {
     // Few inputs and many, with ragged blocks of outputs, and for int8 a ragged depth.
-    let shapes =
-        [[1, 203, 96], [3, 7, 160], [4, 97, 64], [530, 9, 32], [2, 5, 37], [9, 5, 7], [0, 5, 32]];
+    let shapes = [
+        [1, 203, 96],
+        [3, 7, 160],
+        [4, 97, 64],
+        [70, 301, 160],
+        [530, 9, 32],
+        [2, 5, 37],
+        [9, 5, 7],
+        [0, 5, 32],
+    ];
     for (name, route) in
         [("cpu", Route::Native), ("core", Route::Composite), ("minimal", Route::Host)]
     {
@@ -51,7 +59,10 @@ fn a_product_is_that_of_the_decoded_weight() -> Result<()> {
         {
             let draw = |shape: &[i64]| Tensor::randn(&device("cpu"), shape, dtype);
             let weight = draw(&[outputs, depth])?.to_device(&device(name))?;
-            let input = draw(&[1, rows, depth])?.to_device(weight.device())?;
+            // Whole numbers that reach 127 in every run, which rounding to 8 bits leaves as they are.
+            let input = (draw(&[1, rows, depth])? * 40)?.round()?.clamp(-127, 127)?;
+            input.slice(2, 3, depth, 32)?.fill_(-127)?;
+            let input = input.to_device(weight.device())?;
             let int4 = (depth % 32 == 0).then(|| QuantizedWeight::int4(&weight, 32));
             for rounded in int4.into_iter().chain([QuantizedWeight::int8(&weight)]) {
                 let rounded = rounded?;
@@ -63,6 +74,31 @@ fn a_product_is_that_of_the_decoded_weight() -> Result<()> {
                     assert!(largest(&product - &expected) < tolerance * largest(Ok(expected)));
                     assert_eq!(taken, route, "{name}");
                 }
+            }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn w4a8_rounds_each_run_of_its_input_by_its_own_step() -> Result<()> {
+    for device in devices() {
+        // Each weight is (15 - 8) * 0.25 - 0.75, or 1.
+        let codes = Tensor::full(&device, &[1, 32], 0xFF, DType::U8)?;
+        let affine = floats(&device, &[0.25, -0.75]).view(&[1, 1, 2])?;
+        for (first, second, expected) in [
+            ([127.0, 2.5, 0.4], [-254.0, 7.0, 2.2], 129.0 - 244.0),
+            ([0.0; 3], [127.0, 1.5, 0.0], 129.0),
+            ([1.0, f32::INFINITY, 0.0], [0.0; 3], f64::NAN),
+            ([0.0; 3], [1.0, f32::NAN, 0.0], f64::NAN),
+        ] {
+            let runs =
+                floats(&device, &[first, second].concat()).view(&[2, 3])?.pad(&[0, 29], 0)?;
+            for dtype in [DType::F32, DType::BF16] {
+                let (inputs, affine) = (runs.view(&[1, 64])?, affine.to_dtype(dtype)?);
+                let arguments = [inputs.into(), codes.clone().into(), 64.into(), affine.into()];
+                let product = read(device.call("w4a8_mm", &arguments)?[0].as_tensor().unwrap())[0];
+                assert_eq!(product.to_string(), expected.to_string(), "{device}");
             }
         }
     }

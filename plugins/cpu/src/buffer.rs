@@ -3,16 +3,15 @@
 use std::alloc::{self, Layout};
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
-use memmap2::{MmapMut, MmapRaw};
 use opdock_plugin::{Error, Result};
+
+use crate::arena::{Arena, Block};
 
 /// The bytes in a cache line, to which every buffer is aligned.
 pub(crate) const LINE: usize = 64;
-const PAGE: usize = 4096;
-/// From this size on, a buffer is mapped: zeroed lazily, and on huge pages where there are any.
-const HUGE_PAGE: usize = 2 << 20;
+/// From this size on, a buffer comes from the arena.
+const LARGE: usize = 128 << 10;
 
 /// Zeroed when new, and only ever reached through raw pointers or short-lived slices: the host
 /// runs one call at a time, and keeps what a call writes apart from all else that it touches.
@@ -20,7 +19,7 @@ pub(crate) struct Buffer {
     start: NonNull<u8>,
     layout: Layout,
     /// Owns the memory, unless it came from the allocator.
-    mapping: Option<MmapRaw>,
+    block: Option<Block>,
 }
 
 // SAFETY: the buffer owns its memory, and each use of it is `unsafe` with a reason of its own.
@@ -29,9 +28,13 @@ unsafe impl Send for Buffer {}
 unsafe impl Sync for Buffer {}
 
 impl Buffer {
-    pub(crate) fn new(bytes: usize) -> Result<Self> {
+    pub(crate) fn new(arena: &Arena, bytes: usize) -> Result<Self> {
         let buffer = Layout::from_size_align(bytes.max(1), LINE).ok().and_then(|layout| {
-            if bytes < HUGE_PAGE { Self::allocate(layout) } else { Self::map(layout) }
+            if bytes < LARGE {
+                return Self::allocate(layout);
+            }
+            let block = arena.take(bytes)?;
+            Some(Self { start: block.start, layout, block: Some(block) })
         });
         buffer.ok_or_else(|| Error::out_of_memory(format_args!("cannot allocate {bytes} bytes")))
     }
@@ -39,19 +42,7 @@ impl Buffer {
     fn allocate(layout: Layout) -> Option<Self> {
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) })?;
-        Some(Self { start, layout, mapping: None })
-    }
-
-    fn map(layout: Layout) -> Option<Self> {
-        // Tensors that are walked in step would fight over cache sets if all began on a page.
-        static MAPPED: AtomicUsize = AtomicUsize::new(0);
-        let stagger = MAPPED.fetch_add(17 * LINE, Ordering::Relaxed) % PAGE;
-        let mapping = MmapRaw::from(MmapMut::map_anon(layout.size() + stagger).ok()?);
-        // A kernel without huge pages refuses the advice, which costs only speed.
-        #[cfg(target_os = "linux")]
-        let _ = mapping.advise(memmap2::Advice::HugePage);
-        let start = NonNull::new(mapping.as_mut_ptr().wrapping_add(stagger))?;
-        Some(Self { start, layout, mapping: Some(mapping) })
+        Some(Self { start, layout, block: None })
     }
 
     #[inline]
@@ -73,7 +64,7 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if self.mapping.is_none() {
+        if self.block.is_none() {
             // SAFETY: `allocate` got this pointer with this layout.
             unsafe { alloc::dealloc(self.start(), self.layout) }
         }
@@ -152,8 +143,9 @@ mod tests {
 
     #[test]
     fn buffers_are_aligned_and_zeroed() {
-        for bytes in [1, 63, 4097, HUGE_PAGE - 1, HUGE_PAGE, HUGE_PAGE + 1] {
-            let buffer = Buffer::new(bytes).unwrap();
+        let arena = Arena::default();
+        for bytes in [1, 63, 4097, LARGE - 1, LARGE, LARGE + 1, 5 << 20] {
+            let buffer = Buffer::new(&arena, bytes).unwrap();
             assert_eq!(buffer.start().addr() % 64, 0);
             // SAFETY: the buffer has that many bytes, and nothing else uses it.
             let content = unsafe { std::slice::from_raw_parts(buffer.start(), bytes) };
@@ -164,13 +156,16 @@ mod tests {
     #[test]
     fn an_impossible_size_is_out_of_memory() {
         for bytes in [usize::MAX, usize::MAX / 2, usize::MAX / 2 - 100] {
-            assert_eq!(Buffer::new(bytes).err().unwrap().status(), OPDOCK_STATUS_OUT_OF_MEMORY);
+            assert_eq!(
+                Buffer::new(&Arena::default(), bytes).err().unwrap().status(),
+                OPDOCK_STATUS_OUT_OF_MEMORY
+            );
         }
     }
 
     #[test]
     fn a_range_must_lie_in_the_buffer() {
-        let buffer = Buffer::new(10).unwrap();
+        let buffer = Buffer::new(&Arena::default(), 10).unwrap();
         let fits = [(0, 10), (9, 1), (9, 2), (usize::MAX, 2)].map(|(at, n)| buffer.range(at, n));
         assert_eq!(fits.map(|range| range.is_ok()), [true, true, false, false]);
     }

@@ -12,6 +12,7 @@ use opdock_plugin::{
 };
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
+use crate::arena::Arena;
 use crate::buffer::{Buffer, LINE, Shared};
 use crate::gemm::Gemms;
 use crate::pool::{Pool, Work};
@@ -24,6 +25,7 @@ const BLOCK_BYTES: usize = 16 << 20;
 pub(crate) struct Cpu {
     pub(crate) pool: Pool,
     pub(crate) gemms: Gemms,
+    arena: Arena,
     /// The instruction sets of this machine, the widest first. Each is a variant of programs.
     levels: Vec<Simd>,
     /// Kept only when profiling, since reading the clock costs more than a small launch.
@@ -82,6 +84,7 @@ impl Driver for Cpu {
         let levels = Simd::available();
         Ok(Self {
             gemms: Gemms::new(levels[0], pool.threads())?,
+            arena: Arena::default(),
             pool,
             levels,
             busy_nanoseconds: options.profiling.then(AtomicU64::default),
@@ -89,7 +92,7 @@ impl Driver for Cpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Buffer::new(bytes)
+        Buffer::new(&self.arena, bytes)
     }
 
     fn upload(&self, buffer: &Buffer, offset: usize, source: &[u8]) -> Result<()> {

@@ -2,6 +2,7 @@
 //!
 //! A host links [`DRIVER`]; the `opdock-cpu` package exports the same table as a plugin.
 
+mod arena;
 mod buffer;
 mod device;
 mod gemm;

@@ -91,7 +91,17 @@ impl Pool {
 
     /// Runs `task` on non-empty ranges that together are `0..items`.
     pub(crate) fn split(&self, items: usize, work: Work, task: impl Fn(Range<usize>) + Sync) {
-        let tasks = self.tasks(work).min(items);
+        self.split_into(items, self.tasks(work), task);
+    }
+
+    /// Like [`split`](Self::split), into at most that many ranges.
+    pub(crate) fn split_into(
+        &self,
+        items: usize,
+        tasks: usize,
+        task: impl Fn(Range<usize>) + Sync,
+    ) {
+        let tasks = tasks.min(items);
         self.run(tasks, &|index| task(share(items, tasks, index)));
     }
 

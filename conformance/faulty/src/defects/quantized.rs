@@ -12,4 +12,6 @@ pub(super) const DEFECTS: &[Defect] = &[
         Before(|c| c[1].map(|byte: i64| (byte >> 4) | (byte & 15) << 4))),
     defect(LaunchLimit, "_weight_int4pack_mm", "with over 64 groups in a row, all take the scales of the first",
         Before(|c| if c[3].shape[0] > 64 { c[3] = c[3].staged(); c[3].strides[0] = 0 })),
+    defect(Numerics, "w4a8_mm", "the inputs are cut to bf16 before they are rounded to 8 bits",
+        Before(|c| c[0].map(|x: f64| f64::from_bits(x.to_bits() >> 45 << 45)))),
 ];

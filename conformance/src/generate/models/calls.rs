@@ -287,7 +287,10 @@ pub(super) fn quantized(b: &mut Builder, shape: &[i64]) -> Option<()> {
             let group: i64 = b.random.choice([32, 32, 64, 128, 256])?;
             depth = (depth + group - 1) / group * group;
             b.option("qGroupSize", group);
-            b.tensors("qScaleAndZeros", &[depth / group, columns, 2])?;
+            let is_narrow = b.op() == "w4a8_mm" && b.dtype == DType::F32 && b.random.bool();
+            let dtype = if is_narrow { DType::BF16 } else { b.dtype };
+            let affine = b.dense(&[depth / group, columns, 2], dtype)?;
+            b.set("qScaleAndZeros", |_| Some(affine.clone()))?;
             b.dense(&[columns, depth / 2], DType::U8)
         }
     };

@@ -75,7 +75,7 @@ fn kinds(call: &Call, name: &str) -> Vec<Kind> {
     };
     match name {
         "rstd" | "running_var" | "save_invstd" => vec![Between(0.5, 2.0)],
-        "mat2" if op == "_weight_int4pack_mm" => vec![Below(256)],
+        "mat2" if op == "_weight_int4pack_mm" || op == "w4a8_mm" => vec![Below(256)],
         "mat2" if op == "_weight_int8pack_mm" || op == "_int_mm" => vec![Between(-128.9, 127.9)],
         "scales" | "qScaleAndZeros" => vec![Between(-0.02, 0.02)],
         "logsumexp" => vec![Between(8.0, 10.0)],

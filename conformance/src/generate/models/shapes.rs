@@ -181,7 +181,7 @@ pub(super) fn family(op: &str) -> Option<&'static Family> {
         native_group_norm_backward max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d \
         upsample_nearest2d upsample_bilinear2d";
     Some(match op {
-        "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" => &QUANTIZED,
+        "_int_mm" | "_weight_int8pack_mm" | "_weight_int4pack_mm" | "w4a8_mm" => &QUANTIZED,
         _ if factors(op).is_some() => &PRODUCTS,
         "convolution" => &CONVOLUTIONS,
         "convolution_backward" => &CONVOLUTIONS_BACKWARD,

@@ -61,25 +61,28 @@ unsafe fn by_squares<V: Square, S: Element, D: Element>(to: &Panels, from: &Matr
     // SAFETY: the caller's promise.
     unsafe {
         for (panel, columns) in pieces(width, to.width).enumerate() {
-            for part in pieces(columns.len(), SQUARE) {
-                let target = to.matrix.at::<D>(0, part.start).add(panel * to.step);
-                let first = columns.start + part.start;
-                if part.len() < SQUARE {
-                    let rest = Matrix::new(target, [height, part.len()], [pitch, 1]);
-                    let from = from.columns(first..columns.end).rows(0..whole);
-                    by_elements::<V::Lane, S, D>(&Panels::in_place(rest, SQUARE), &from, 0);
-                    continue;
-                }
+            let (from, squares) = (from.columns(columns.clone()), columns.len() / SQUARE);
+            let target = to.matrix.at::<D>(0, 0).add(panel * to.step);
+            // Two abreast, so that a cache line of the target is written whole before the next.
+            for pair in pieces(squares, 2) {
                 for row in (0..whole / SQUARE).map(|square| square * SQUARE) {
-                    let mut square = [V::zero(); SQUARE];
-                    for (column, vector) in square.iter_mut().enumerate() {
-                        prefetch(from.at::<S>(row, first + column + SQUARE));
-                        *vector = V::load(from.at::<S>(row, first + column));
-                    }
-                    for (index, vector) in V::transpose(square).into_iter().enumerate() {
-                        vector.store(target.add((row + index) * pitch));
+                    for first in pair.clone().map(|square| square * SQUARE) {
+                        let mut square = [V::zero(); SQUARE];
+                        for (column, vector) in square.iter_mut().enumerate() {
+                            prefetch(from.at::<S>(row, first + column + 2 * SQUARE));
+                            *vector = V::load(from.at::<S>(row, first + column));
+                        }
+                        for (index, vector) in V::transpose(square).into_iter().enumerate() {
+                            vector.store(target.add((row + index) * pitch + first));
+                        }
                     }
                 }
+            }
+            let rest = squares * SQUARE..columns.len();
+            if !rest.is_empty() {
+                let to = Matrix::new(target.add(rest.start), [height, rest.len()], [pitch, 1]);
+                let from = from.columns(rest).rows(0..whole);
+                by_elements::<V::Lane, S, D>(&Panels::in_place(to, SQUARE), &from, 0);
             }
         }
         by_elements::<V::Lane, S, D>(to, from, whole);

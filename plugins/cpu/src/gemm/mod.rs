@@ -10,11 +10,13 @@ mod parallel;
 mod quantized;
 mod routines;
 mod serial;
+mod tall;
 #[cfg(test)]
 mod tests;
 mod thin;
 mod tile;
 mod vector;
+mod w4a8;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -28,17 +30,21 @@ pub(crate) use quantized::QuantizedProduct;
 use routines::Routines;
 pub(crate) use routines::Sum;
 
+use crate::arena::Arena;
 use crate::buffer::{Buffer, Shared};
 use crate::simd::Simd;
 
 /// The bytes of a thread's working memory. It is one huge page, so its lines spread evenly over the
 /// cache, and it costs nothing until a thread first multiplies.
 const WORKSPACE: usize = 2 << 20;
+/// The bytes of a factor that is packed for all threads.
+const SHARED_PANELS: usize = 2 * WORKSPACE;
 
 /// The working memory of a device's products.
 pub(crate) struct Gemms {
     simd: Simd,
     workspaces: Vec<Workspace>,
+    shared_panels: Mutex<Shared<u8>>,
     _memory: Buffer,
 }
 
@@ -48,11 +54,14 @@ struct Workspace(Mutex<Shared<u8>>);
 
 impl Gemms {
     pub(crate) fn new(simd: Simd, threads: usize) -> Result<Self> {
-        let memory = Buffer::new((threads + 1).saturating_mul(WORKSPACE))?;
+        let memory = Buffer::new(
+            &Arena::default(),
+            (threads + 1).saturating_mul(WORKSPACE) + SHARED_PANELS,
+        )?;
         let first = memory.start().wrapping_add(memory.start().align_offset(WORKSPACE));
-        let workspace =
-            |index| Workspace(Shared::new(first.wrapping_add(index * WORKSPACE)).into());
-        Ok(Self { simd, workspaces: (0..threads).map(workspace).collect(), _memory: memory })
+        let part = |index| Mutex::new(Shared::new(first.wrapping_add(index * WORKSPACE)));
+        let workspaces = (0..threads).map(part).map(Workspace).collect();
+        Ok(Self { simd, workspaces, shared_panels: part(threads), _memory: memory })
     }
 
     /// A multiplier with sums of type `T`. There is one for each thread, so hold one at a time.

@@ -22,6 +22,10 @@ impl Gemms {
         // With few rows or columns, the time goes into reading the operands.
         let each = (rows * columns * 5 + (rows + columns) * 25) * size_of::<T>();
         let work = Work::picoseconds(count, depth.saturating_mul(each).saturating_add(50_000));
+        if count == 1 && method == Method::Tiles && self.is_tall::<T>(pool, &first) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.multiply_tall::<T>(pool, first, work) };
+        }
         let grains =
             [HEIGHT, if method == Method::Tiles { T::routines(self.simd).width() } else { 64 }];
         let [down, across] = match pool.large_tasks(work, 1) {

@@ -8,22 +8,21 @@ use std::ops::Range;
 use opdock_plugin::DType;
 
 use super::matrix::{Matrix, Panels, pieces};
+use super::tall::TASK_ROWS;
 use super::vector::{Portable, Vector, compile};
 use super::{Gemm, Gemms};
 use crate::buffer::Shared;
-use crate::pool::{Pool, Work, share};
+use crate::pool::{Pool, Work};
 use crate::simd::{Baseline, SQUARE, prefetch};
 
 /// The vectors that are decoded at once, and the weights in them.
 const VECTORS: usize = 4;
 const STEP: usize = VECTORS * SQUARE;
-/// The rows of weights in a decoded block: whole strips, and whole squares.
-const BLOCK: usize = 96;
 /// The most rows in a block that is not decoded. The more, the longer its streams run.
-const LONG_BLOCK: usize = 32 * BLOCK;
+const LONG_BLOCK: usize = 3072;
 /// Up to this many inputs, each decodes the weights for itself.
 const FEW: usize = 3;
-/// The most inputs that are widened at once.
+/// The most inputs that are packed at once.
 const INPUTS: usize = 512;
 /// How far ahead the codes are prefetched, and the scales of a group, in bytes.
 const DISTANCE: usize = 1024;
@@ -62,6 +61,7 @@ impl Decoder for Portable<Baseline, f32, SQUARE> {
 /// and nothing shares an element with `out`.
 #[derive(Clone, Copy)]
 pub(crate) struct QuantizedProduct {
+    /// Its rows are dense.
     pub(crate) inputs: Matrix,
     /// Dense rows of i8, or of pairs of 4-bit codes with the first in the high half.
     pub(crate) codes: Shared<u8>,
@@ -84,8 +84,17 @@ struct Block {
     scales: Matrix,
 }
 
+/// The inputs in f32, in the order in which the weights are decoded.
+#[derive(Clone, Copy)]
+enum Factor {
+    /// Dense ones.
+    Rows(Matrix),
+    /// Of their transpose.
+    Panels(Panels),
+}
+
 /// [`dots`] and [`decode`].
-type Routines = (unsafe fn(&Block, &[f32], &mut [f32]), unsafe fn(&Block, &mut [f32]));
+type Routines = (unsafe fn(&Block, &Matrix, &mut [f32]), unsafe fn(&Block, &mut [f32]));
 
 impl Gemms {
     /// # Safety
@@ -97,29 +106,36 @@ impl Gemms {
             _ => product.routines::<Portable<Baseline, f32, SQUARE>>(),
         };
         let [depth, columns] = [product.inputs.shape[1], product.out.shape[1]];
-        for rows in pieces(product.out.shape[0], INPUTS) {
+        for rows in
+            pieces(product.out.shape[0], self.shared_columns::<f32>(depth).clamp(FEW, INPUTS))
+        {
             let (inputs, out) = (product.inputs.rows(rows.clone()), product.out.rows(rows.clone()));
-            let (part, mut packed) = (QuantizedProduct { inputs, out, ..product }, Vec::new());
-            let gemm = self.get::<f32>();
-            // SAFETY: the caller's promise.
-            let inputs = unsafe { part.widened_inputs(&gemm) };
-            let panels = (rows.len() > FEW).then(|| {
-                let transposed = Matrix::new(inputs.as_ptr(), [depth, rows.len()], [1, depth]);
-                packed.resize(gemm.packed_len(transposed.shape) + STEP, 0.0);
-                let start = packed.as_ptr().align_offset(STEP * size_of::<f32>());
-                // SAFETY: the matrix is all of `inputs`.
-                unsafe { gemm.pack(transposed, &mut packed[start..]) }
-            });
-            drop(gemm);
-            let grains = columns.div_ceil(SQUARE);
-            let work = Work::picoseconds(columns * depth, 40 + 20 * rows.len());
-            let tasks = pool.large_tasks(work, 1 + columns / (16 * BLOCK)).min(grains);
-            pool.run(tasks, &|task| {
-                let own = share(grains, tasks, task);
-                let own = own.start * SQUARE..columns.min(own.end * SQUARE);
-                // SAFETY: the caller's promise, and each task has its own columns of the output.
-                unsafe { part.multiply(&mut self.get(), routines, (&inputs, panels), own) };
-            });
+            let (part, count) = (QuantizedProduct { inputs, out, ..product }, rows.len());
+            let work = Work::picoseconds(columns * depth, 40 + 20 * count);
+            let in_blocks = |factor: Factor, block: usize, tasks| {
+                pool.split_into(columns.div_ceil(block), tasks, |blocks| {
+                    let own = blocks.start * block..columns.min(blocks.end * block);
+                    // SAFETY: the caller's promise, and each task has its own columns of the output.
+                    unsafe { part.multiply(&mut self.get(), routines, factor, own) };
+                });
+            };
+            // SAFETY: the caller's promise, and a copy outlives the tasks that read it.
+            unsafe {
+                let is_copied =
+                    part.group.is_some() || (count <= FEW && inputs.dtype != DType::F32);
+                let copy = is_copied.then(|| part.widened_inputs(&self.get()));
+                let inputs = copy
+                    .as_ref()
+                    .map_or(inputs, |it| Matrix::new(it.as_ptr(), inputs.shape, [depth, 1]));
+                if count <= FEW {
+                    let tasks = pool.large_tasks(work, 1 + columns / (LONG_BLOCK / 2));
+                    in_blocks(Factor::Rows(inputs), SQUARE, tasks);
+                } else {
+                    self.with_panels::<f32>(pool, inputs.t(), |panels| {
+                        in_blocks(Factor::Panels(panels), TASK_ROWS, pool.tasks(work));
+                    });
+                }
+            }
         }
     }
 }
@@ -153,20 +169,21 @@ impl QuantizedProduct {
     ///
     /// # Safety
     /// The product is valid, the machine can run the routines, and no other thread has the columns.
-    /// The inputs are the [widened ones](Self::widened_inputs), and the panels their transpose.
+    /// The factor holds the product's inputs.
     unsafe fn multiply(
         &self,
         gemm: &mut Gemm<'_, f32>,
         (dots, decode): Routines,
-        (inputs, panels): (&[f32], Option<Panels>),
+        factor: Factor,
         columns: Range<usize>,
     ) {
         let ([count, depth], groups) = (self.inputs.shape, self.scales.shape[0]);
         let per_byte = if self.group.is_some() { 2 } else { 1 };
-        let most = columns.len().min(if panels.is_some() { BLOCK } else { LONG_BLOCK });
+        let decodes = matches!(factor, Factor::Panels(_));
+        let most = columns.len().min(if decodes { TASK_ROWS } else { LONG_BLOCK });
         let is_wide = self.scales.dtype == DType::F32;
         let mut widened = vec![0.0; if is_wide { 0 } else { groups * per_byte * most }];
-        let mut decoded = vec![0.0; if panels.is_some() { most * depth } else { 0 }];
+        let mut decoded = vec![0.0; if decodes { most * depth } else { 0 }];
         let mut sums = vec![0.0; most * count];
         for rows in pieces(columns.len(), most) {
             let rows = columns.start + rows.start..columns.start + rows.end;
@@ -188,9 +205,9 @@ impl QuantizedProduct {
                     group_shift: self.group.map_or(0, usize::ilog2),
                     scales,
                 };
-                match panels {
-                    None => dots(&block, inputs, sums),
-                    Some(panels) => {
+                match factor {
+                    Factor::Rows(inputs) => dots(&block, &inputs, sums),
+                    Factor::Panels(panels) => {
                         decode(&block, &mut decoded);
                         let weights = matrix(&mut decoded, [rows.len(), depth]);
                         let out = matrix(sums, [rows.len(), count]);
@@ -280,10 +297,10 @@ unsafe fn weights<V: Decoder, const NIBBLES: bool>(
 /// The block is valid, the inputs are widened for it, and the machine has the vector.
 unsafe fn dots<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
     block: &Block,
-    inputs: &[f32],
+    inputs: &Matrix,
     sums: &mut [f32],
 ) {
-    let count = inputs.len() / block.depth;
+    let count = inputs.shape[0];
     // SAFETY: the caller's promise, and every step lies within a row.
     unsafe {
         compile::<V>(
@@ -296,10 +313,10 @@ unsafe fn dots<V: Decoder, const NIBBLES: bool, const ROWS: usize>(
                     let rows: [_; ROWS] =
                         std::array::from_fn(|row| (turn + row * turns).min(block.rows - 1));
                     for index in 0..count {
-                        let input = &inputs[index * block.depth..];
-                        let totals = dot::<V, NIBBLES, ROWS>(block, rows, input.as_ptr());
+                        let input = inputs.at::<f32>(index, 0);
+                        let totals = dot::<V, NIBBLES, ROWS>(block, rows, input);
                         for (row, total) in rows.into_iter().zip(totals) {
-                            let rest = block.rest(row).map(|(at, weight)| weight * input[at]);
+                            let rest = block.rest(row).map(|(at, weight)| weight * *input.add(at));
                             sums[row * count + index] = rest.fold(total, |sum, term| sum + term);
                         }
                     }

@@ -11,7 +11,7 @@ use super::copy::copy;
 use super::matrix::{Element, Matrix, Panels};
 use super::thin;
 use super::tile::{Strip, tiles};
-use super::vector::{Lane, Portable, Square, Vector};
+use super::vector::{Lane, Portable, Vector};
 #[cfg(target_arch = "x86_64")]
 use crate::simd::Avx2;
 use crate::simd::{Baseline, SQUARE, Simd};
@@ -41,11 +41,11 @@ pub(super) struct Format {
 }
 
 impl Format {
-    pub(super) const fn new<V: Vector, C: Square<Lane = V::Lane>, E: Element>() -> Self {
+    pub(super) const fn new<V: Vector, E: Element>() -> Self {
         Self {
             dtype: E::DTYPE,
-            widen: copy::<C, E, V::Lane>,
-            narrow: copy::<C, V::Lane, E>,
+            widen: copy::<V::Square, E, V::Lane>,
+            narrow: copy::<V::Square, V::Lane, E>,
             by_columns: thin::by_columns::<V, E>,
             by_rows: thin::by_rows::<V, E>,
         }
@@ -66,9 +66,9 @@ impl Routines {
     }
 }
 
-/// The routines that compute in `$vector`, up to `$count` abreast, and copy in `$square`.
+/// The routines that compute in `$vector`, up to `$count` abreast.
 macro_rules! routines {
-    ($vector:ty, [$($count:literal),*], $square:ty, [$($element:ty),*], $kibibytes:literal) => {
+    ($vector:ty, [$($count:literal),*], [$($element:ty),*], $kibibytes:literal) => {
         &const {
             Routines {
                 lanes: <$vector>::LANES,
@@ -78,7 +78,7 @@ macro_rules! routines {
                     tiles::<$vector, 6, $count>,
                 ]),*],
                 panel_bytes: $kibibytes << 10,
-                formats: &const { [$(Format::new::<$vector, $square, $element>()),*] },
+                formats: &const { [$(Format::new::<$vector, $element>()),*] },
             }
         }
     };
@@ -99,11 +99,11 @@ impl Sum for f32 {
     fn routines(simd: Simd) -> &'static Routines {
         match simd {
             #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(_) => routines!(__m512, [1, 2, 3, 4], __m256, [f32, f16, bf16], 512),
+            Simd::Avx512(_) => routines!(__m512, [1, 2, 3, 4], [f32, f16, bf16], 512),
             #[cfg(target_arch = "x86_64")]
-            Simd::Avx2(_) => routines!(__m256, [1, 2], __m256, [f32, f16, bf16], 256),
+            Simd::Avx2(_) => routines!(__m256, [1, 2], [f32, f16, bf16], 256),
             Simd::Baseline(_) => {
-                routines!(Portable<Baseline, f32, 4>, [1, 2], Plain<f32>, [f32, f16, bf16], 256)
+                routines!(Portable<Baseline, f32, 4>, [1, 2], [f32, f16, bf16], 256)
             }
         }
     }
@@ -113,10 +113,10 @@ impl Sum for f64 {
     fn routines(simd: Simd) -> &'static Routines {
         match simd {
             #[cfg(target_arch = "x86_64")]
-            Simd::Avx512(_) => routines!(__m512d, [1, 2, 3, 4], Plain<f64>, [f64], 512),
+            Simd::Avx512(_) => routines!(__m512d, [1, 2, 3, 4], [f64], 512),
             #[cfg(target_arch = "x86_64")]
-            Simd::Avx2(_) => routines!(__m256d, [1, 2], Plain<f64>, [f64], 256),
-            Simd::Baseline(_) => routines!(Plain<f64>, [1], Plain<f64>, [f64], 256),
+            Simd::Avx2(_) => routines!(__m256d, [1, 2], [f64], 256),
+            Simd::Baseline(_) => routines!(Plain<f64>, [1], [f64], 256),
         }
     }
 }
@@ -124,10 +124,10 @@ impl Sum for f64 {
 impl Sum for i32 {
     fn routines(simd: Simd) -> &'static Routines {
         match simd {
-            Simd::Baseline(_) => routines!(Plain<i32>, [1], Plain<i32>, [i32], 256),
+            Simd::Baseline(_) => routines!(Plain<i32>, [1], [i32], 256),
             // Every processor with AVX-512 has AVX2.
             #[cfg(target_arch = "x86_64")]
-            _ => routines!(Portable<Avx2, i32, 8>, [1], Plain<i32>, [i32], 256),
+            _ => routines!(Portable<Avx2, i32, 8>, [1], [i32], 256),
         }
     }
 }
@@ -135,6 +135,6 @@ impl Sum for i32 {
 impl Sum for i64 {
     /// Few processors multiply vectors of i64 faster than their elements.
     fn routines(_: Simd) -> &'static Routines {
-        routines!(Plain<i64>, [1], Plain<i64>, [i64], 256)
+        routines!(Plain<i64>, [1], [i64], 256)
     }
 }

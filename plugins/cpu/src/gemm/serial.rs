@@ -22,6 +22,10 @@ const STRIP_ROW: usize = 3072;
 const FIRST_CACHE: usize = 24 << 10;
 /// The rows of `a` that are transposed at once: whole strips, and whole squares.
 const TRANSPOSED_ROWS: usize = 24;
+/// The microkernel stores a transposed `out` itself if it has that many steps to hide each tile's
+/// stores behind, and if a cache line for each column stays in the cache until the next strip.
+const TRANSPOSING_DEPTH: usize = 128;
+const TRANSPOSING_WIDTH: usize = 128;
 /// Up to this many rows, packing `b` takes longer than it saves.
 const THIN: usize = 8;
 
@@ -89,9 +93,14 @@ impl<T: Sum> Gemm<'_, T> {
         let product = Product { a, b: b.matrix, addend, out };
         // SAFETY: the caller's promise.
         unsafe {
-            self.in_blocks(product, self.tile_block(&product), |part, depth, columns| {
-                self.strips(part, b.rows(depth).columns(columns));
-            });
+            self.in_blocks(
+                product,
+                self.tile_block(&product),
+                Method::Tiles,
+                |part, depth, columns| {
+                    self.strips(part, b.rows(depth).columns(columns));
+                },
+            );
         }
     }
 
@@ -104,9 +113,14 @@ impl<T: Sum> Gemm<'_, T> {
             Method::ByRows => (format.by_rows, FIRST_CACHE),
             // SAFETY: the caller's promise, and the panels have their part of the workspace.
             Method::Tiles => unsafe {
-                return self.in_blocks(product, self.tile_block(&product), |part, _, _| {
-                    self.strips(part, self.panels_for(&part));
-                });
+                return self.in_blocks(
+                    product,
+                    self.tile_block(&product),
+                    Method::Tiles,
+                    |part, _, _| {
+                        self.strips(part, self.panels_for(&part));
+                    },
+                );
             },
         };
         let fitting = |extent, bytes: usize| even(extent, bytes / size_of::<T>() / rows, 64);
@@ -116,7 +130,7 @@ impl<T: Sum> Gemm<'_, T> {
         ];
         // SAFETY: the caller's promise, and a block of `a` fits its part of the workspace.
         unsafe {
-            self.in_blocks(product, block, |Product { a, b, addend, out }, _, _| {
+            self.in_blocks(product, block, method, |Product { a, b, addend, out }, _, _| {
                 let zero = T::default();
                 let start = addend.unwrap_or(Matrix::new(&raw const zero, out.shape, [0, 0]));
                 if start.at::<T>(0, 0) != out.at(0, 0) {
@@ -149,10 +163,15 @@ impl<T: Sum> Gemm<'_, T> {
         &self,
         product: Product,
         [depth, width]: [usize; 2],
+        method: Method,
         multiply: impl Fn(Product, Range<usize>, Range<usize>),
     ) {
         let is_ready = |matrix: &Matrix| matrix.dtype == T::DTYPE && matrix.has_dense_rows();
         let ([rows, columns], is_direct) = (product.out.shape, is_ready(&product.out));
+        let transposes = method == Method::Tiles
+            && is_ready(&product.out.t())
+            && depth >= TRANSPOSING_DEPTH
+            && width <= TRANSPOSING_WIDTH;
         let height = match is_direct || rows * Self::pitch(width) * size_of::<T>() <= SUMS.len() {
             true => rows,
             false => even(rows, SUMS.len() / size_of::<T>() / Self::pitch(width), HEIGHT),
@@ -169,10 +188,11 @@ impl<T: Sum> Gemm<'_, T> {
                 }
                 for part in pieces(a.shape[1], depth) {
                     let (a, b) = (a.columns(part.clone()), b.rows(part.clone()));
-                    multiply(Product { a, b, addend, out: sums }, part, columns.clone());
+                    let out = if transposes && part.end == product.b.shape[0] { out } else { sums };
+                    multiply(Product { a, b, addend, out }, part, columns.clone());
                     addend = Some(sums);
                 }
-                if !is_direct {
+                if !is_direct && !transposes {
                     // SAFETY: the caller's promise.
                     unsafe { self.copy(out, sums) };
                 }
@@ -204,8 +224,9 @@ impl<T: Sum> Gemm<'_, T> {
         let rest = (out.shape[1] - whole * width).div_ceil(self.routines.lanes);
         let steps = height / HEIGHT * (whole + rest.min(1)) * depth;
         for group in pieces(rows, height) {
-            let mut ahead = match group.end < rows && span(&a) > FIRST_CACHE {
-                true => Ahead::new(a.rows(group.end..rows.min(group.end + height)), steps),
+            // The rows after the last are likely to be the next block's.
+            let mut ahead = match span(&a) > FIRST_CACHE {
+                true => Ahead::new(a.rows(group.end..group.end + height), steps),
                 false => Ahead::NOTHING,
             };
             // SAFETY: the caller's promise, and a group fits its part of the workspace.

@@ -42,7 +42,7 @@ impl<E: Element + Default> Operand<E> {
 }
 
 /// Sizes on both sides of each tile, block and method.
-const SIZES: [[usize; 3]; 16] = [
+const SIZES: [[usize; 3]; 18] = [
     [1, 1, 1],
     [2, 3, 2],
     [1, 300, 70],
@@ -59,6 +59,8 @@ const SIZES: [[usize; 3]; 16] = [
     [52, 2, 1100],
     [330, 3, 1030],
     [10, 1, 16],
+    [35, 140, 301],
+    [295, 800, 20],
 ];
 
 /// Checks `multiply` with factors of `F`, sums of `T`, and an addend and output of `O`.
@@ -126,7 +128,7 @@ fn the_widest_tiles_are_exact() {
     type Lanes<const N: usize> = Portable<Baseline, f32, N>;
 
     let gemms = Gemms::new(Simd::Baseline(Baseline), 1).unwrap();
-    let routines = routines!(Lanes<16>, [1, 2, 3, 4], Lanes<8>, [f32, bf16], 512);
+    let routines = routines!(Lanes<16>, [1, 2, 3, 4], [f32, bf16], 512);
     // SAFETY: `check` makes valid products.
     check::<bf16, f32, f32>(|product| unsafe {
         Gemm::<f32> { routines, ..gemms.get() }.multiply(product);
@@ -164,5 +166,39 @@ fn the_portable_decoder_gives_every_fourth_code_in_a_vector() {
         // SAFETY: there is room for its lanes.
         unsafe { vector.store(lanes.as_mut_ptr()) };
         assert_eq!(lanes, std::array::from_fn(|lane| f32::from(codes[4 * lane + first]) - 8.0));
+    }
+}
+
+#[test]
+fn every_instruction_set_gives_the_same_product_of_rounded_inputs() {
+    let [count, depth, columns] = [5, 96, 11];
+    // Each run reaches 127, so its step is 1, and all sums are exact.
+    let input = |at: usize| if at % 32 == 7 { 127.0 } else { (at * 37 % 201) as f32 * 0.5 - 50.0 };
+    let inputs = Vec::from_iter((0..count * depth).map(input));
+    let mut codes = Vec::from_iter((0..columns * depth / 2).map(|at| (at * 73) as u8));
+    let scales = Vec::from_iter((0..6 * columns).map(|at| bf16::from(at as i8 % 7 - 3)));
+    let weight = |column: usize, at: usize| {
+        let code = codes[(column * depth + at) / 2] >> [4, 0][at % 2] & 15;
+        let pair = &scales[2 * (at / 32 * columns + column)..];
+        (f32::from(code) - 8.0) * pair[0].to_f32() + pair[1].to_f32()
+    };
+    let sum = |index: usize| -> f32 {
+        let row = inputs[index / columns * depth..][..depth].iter().enumerate();
+        row.map(|(at, input)| input.round_ties_even() * weight(index % columns, at)).sum()
+    };
+    let expected = Vec::from_iter((0..count * columns).map(sum));
+    for simd in Simd::available() {
+        let mut out = vec![f32::NAN; count * columns];
+        let product = QuantizedProduct {
+            inputs: Matrix::new(inputs.as_ptr(), [count, depth], [depth, 1]),
+            codes: Shared::new(codes.as_mut_ptr()),
+            group: Some(32),
+            scales: Matrix::new(scales.as_ptr(), [3, 2 * columns], [2 * columns, 1]),
+            out: Matrix::new(out.as_mut_ptr(), [count, columns], [columns, 1]),
+        };
+        let (pool, gemms) = (Pool::new(Some(1)).unwrap(), Gemms::new(simd, 1).unwrap());
+        // SAFETY: each matrix is all of its own vector.
+        unsafe { gemms.multiply_w4a8(&pool, product) };
+        assert_eq!(out, expected, "{}", simd.name());
     }
 }

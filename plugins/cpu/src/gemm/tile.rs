@@ -1,9 +1,9 @@
 //! The microkernel, which keeps a tile of sums in registers for the whole depth.
 
 use super::matrix::{Matrix, Panels};
-use super::vector::{Lane, Vector, compile};
+use super::vector::{Lane, Square, Vector, compile};
 use crate::buffer::LINE;
-use crate::simd::{prefetch, prefetch_outer};
+use crate::simd::{SQUARE, prefetch, prefetch_outer};
 
 /// The rows of a tile.
 pub(super) const HEIGHT: usize = 6;
@@ -11,7 +11,7 @@ pub(super) const HEIGHT: usize = 6;
 const BURST: usize = 16;
 
 /// Up to [`HEIGHT`] rows of a valid product whose matrices all hold the type of the sums. `out` has
-/// dense rows, and so has `addend`, unless it is constant along them.
+/// dense rows or dense columns. `addend` has dense rows, unless it is constant along them.
 pub(super) struct Strip<'a> {
     pub(super) a: Matrix,
     pub(super) b: &'a Panels,
@@ -40,10 +40,12 @@ impl Ahead {
     /// All of a matrix, within that many steps of the microkernel.
     pub(super) fn new(matrix: Matrix, steps: usize) -> Self {
         let matrix = if matrix.has_dense_rows() { matrix } else { matrix.t() };
-        let ([runs, length], size) = (matrix.shape, matrix.element_bytes());
         if !matrix.has_dense_rows() || steps < BURST {
             return Self::NOTHING;
         }
+        let ([runs, length], size) = (matrix.shape, matrix.element_bytes());
+        let [runs, length] =
+            if matrix.strides[0] == length { [1, runs * length] } else { [runs, length] };
         let run = matrix.at::<u8>(0, 0);
         let bytes = length * size + run.addr() % LINE;
         let lines_per_burst = (runs * bytes.div_ceil(LINE)).div_ceil(steps / BURST).min(BURST);
@@ -81,18 +83,27 @@ pub(super) unsafe fn tiles<V: Vector, const ROWS: usize, const VECTORS: usize>(
             || {
                 for panel in panels {
                     let column = panel * strip.b.width;
-                    for row in 0..strip.out.shape[0] {
-                        let start = strip.out.at::<V::Lane>(row, column);
-                        for vector in (0..VECTORS).step_by((LINE / size_of::<V>()).max(1)) {
-                            prefetch(start.wrapping_add(vector * V::LANES));
-                        }
-                        prefetch(start.wrapping_add(VECTORS * V::LANES - 1));
-                    }
+                    prefetch_tile::<V, VECTORS>(&strip.out, column);
                     let sums = multiply::<V, ROWS, VECTORS>(strip, panel);
                     store(strip, column, sums);
                 }
             },
         );
+    }
+}
+
+#[inline(always)]
+fn prefetch_tile<V: Vector, const VECTORS: usize>(out: &Matrix, first: usize) {
+    let columns = first..first + VECTORS * V::LANES;
+    if !out.has_dense_rows() {
+        // The strip before has brought the line in which a column begins.
+        return columns.for_each(|column| prefetch_outer(out.at::<V::Lane>(HEIGHT - 1, column)));
+    }
+    for row in 0..out.shape[0] {
+        for column in columns.clone().step_by(LINE / size_of::<V::Lane>()) {
+            prefetch(out.at::<V::Lane>(row, column));
+        }
+        prefetch(out.at::<V::Lane>(row, columns.end - 1));
     }
 }
 
@@ -150,18 +161,16 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
     let Strip { addend, out, .. } = *strip;
     // SAFETY: the caller's promise. Whole vectors are touched only where `out` has room for them.
     unsafe {
-        if out.shape[1] - column < VECTORS * V::LANES {
+        let (width, is_transposed) = (VECTORS * V::LANES, !out.has_dense_rows());
+        let has_squares = out.shape[0] == HEIGHT && width.is_multiple_of(SQUARE);
+        if out.shape[1] - column < width || (is_transposed && !has_squares) {
             let mut spilled = [[V::zero(); VECTORS]; ROWS];
             for (to, from) in spilled.as_flattened_mut().iter_mut().zip(sums.as_flattened()) {
                 *to = *from;
             }
-            return store_ragged(
-                strip,
-                column,
-                spilled.as_ptr().cast::<V::Lane>(),
-                VECTORS * V::LANES,
-            );
+            return store_ragged(strip, column, spilled.as_ptr().cast::<V::Lane>(), width);
         }
+        let mut totals = [[V::zero(); VECTORS]; SQUARE];
         for (row, mut sums) in sums.into_iter().enumerate() {
             if row == out.shape[0] {
                 break;
@@ -175,14 +184,45 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
                     });
                 }
             }
+            if is_transposed {
+                totals[row] = sums;
+                continue;
+            }
             for (vector, sum) in sums.into_iter().enumerate() {
                 sum.store(out.at::<V::Lane>(row, column).add(vector * V::LANES));
+            }
+        }
+        if ROWS == HEIGHT && is_transposed {
+            store_columns::<V::Square>(&out, column, totals.as_ptr().cast(), width);
+        }
+    }
+}
+
+/// Stores a tile of [`HEIGHT`] rows and whole squares.
+///
+/// # Safety
+/// `out` has dense columns and room for the tile, and `sums` leads to [`SQUARE`] rows of `width`.
+/// The machine has the vector.
+#[inline(always)]
+unsafe fn store_columns<S: Square>(out: &Matrix, first: usize, sums: *const S::Lane, width: usize) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        for start in (0..width / SQUARE).map(|square| square * SQUARE) {
+            let mut rows = [S::zero(); SQUARE];
+            for (row, vector) in rows.iter_mut().enumerate() {
+                *vector = S::load(sums.add(row * width + start));
+            }
+            for (index, vector) in S::transpose(rows).into_iter().enumerate() {
+                let mut column = [S::Lane::default(); SQUARE];
+                vector.store(column.as_mut_ptr());
+                let target = out.at::<S::Lane>(0, first + start + index);
+                target.copy_from_nonoverlapping(column.as_ptr(), HEIGHT);
             }
         }
     }
 }
 
-/// Stores a tile that reaches beyond the last column.
+/// Stores any tile, such as one that reaches beyond the last column.
 ///
 /// # Safety
 /// As for [`tiles`], and `sums` leads to a row of `pitch` for each row of the strip.
@@ -190,7 +230,7 @@ unsafe fn store<V: Vector, const ROWS: usize, const VECTORS: usize>(
 unsafe fn store_ragged<T: Lane>(strip: &Strip<'_>, first: usize, sums: *const T, pitch: usize) {
     let Strip { addend, out, .. } = *strip;
     for row in 0..out.shape[0] {
-        for column in first..out.shape[1] {
+        for column in first..out.shape[1].min(first + pitch) {
             // SAFETY: the caller's promise.
             unsafe {
                 let sum = *sums.add(row * pitch + column - first);

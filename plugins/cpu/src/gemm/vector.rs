@@ -19,6 +19,8 @@ use crate::simd::{Level, SQUARE};
 pub(super) trait Vector: Copy {
     type Level: Level;
     type Lane: Lane;
+    /// The vector that copies and transposes its lanes.
+    type Square: Square<Lane = Self::Lane>;
     const LANES: usize;
 
     unsafe fn splat(value: Self::Lane) -> Self;
@@ -127,6 +129,7 @@ impl<L: Level, T: Lane, const N: usize> Portable<L, T, N> {
 impl<L: Level, T: Lane, const N: usize> Vector for Portable<L, T, N> {
     type Level = L;
     type Lane = T;
+    type Square = Portable<L, T, SQUARE>;
     const LANES: usize = N;
 
     #[inline(always)]

@@ -6,15 +6,17 @@ use opdock_plugin::DType;
 
 use super::matrix::Element;
 use super::quantized::Decoder;
-use super::vector::{Lane, Square, Vector};
-use crate::simd::{Avx2, Avx512, SQUARE};
+use super::vector::{Lane, Portable, Square, Vector};
+use crate::simd::{Avx2, Avx512, Baseline, SQUARE};
 
 const NEAREST: i32 = _MM_FROUND_TO_NEAREST_INT;
+
+type Doubles = Portable<Baseline, f64, SQUARE>;
 
 /// Implements [`Vector`] from the intrinsics of its arithmetic, and the bodies of the rest.
 macro_rules! vector {
     (
-        $vector:ty: [$lane:ty; $lanes:literal] on $level:ty, $splat:ident, $add:ident, $fma:ident;
+        $vector:ty: [$lane:ty; $lanes:literal] on $level:ty, $square:ty, $splat:ident, $add:ident, $fma:ident;
         load($from:ident) => $load:expr;
         store($stored:ident, $to:ident) => $store:expr;
         total($summed:ident) => $total:expr;
@@ -22,6 +24,7 @@ macro_rules! vector {
         impl Vector for $vector {
             type Level = $level;
             type Lane = $lane;
+            type Square = $square;
             const LANES: usize = $lanes;
 
             #[inline(always)]
@@ -66,7 +69,7 @@ macro_rules! vector {
 }
 
 vector! {
-    __m256: [f32; 8] on Avx2, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps;
+    __m256: [f32; 8] on Avx2, __m256, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps;
     load(from) => match E::DTYPE {
         DType::F16 => _mm256_cvtph_ps(_mm_loadu_si128(from.cast())),
         DType::BF16 => {
@@ -88,7 +91,7 @@ vector! {
 }
 
 vector! {
-    __m256d: [f64; 4] on Avx2, _mm256_set1_pd, _mm256_add_pd, _mm256_fmadd_pd;
+    __m256d: [f64; 4] on Avx2, Doubles, _mm256_set1_pd, _mm256_add_pd, _mm256_fmadd_pd;
     load(from) => _mm256_loadu_pd(from.cast());
     store(vector, to) => _mm256_storeu_pd(to.cast(), vector);
     total(vector) => {
@@ -98,7 +101,7 @@ vector! {
 }
 
 vector! {
-    __m512: [f32; 16] on Avx512, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps;
+    __m512: [f32; 16] on Avx512, __m256, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps;
     load(from) => match E::DTYPE {
         DType::F16 => _mm512_cvtph_ps(_mm256_loadu_si256(from.cast())),
         DType::BF16 => {
@@ -112,7 +115,7 @@ vector! {
 }
 
 vector! {
-    __m512d: [f64; 8] on Avx512, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd;
+    __m512d: [f64; 8] on Avx512, Doubles, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd;
     load(from) => _mm512_loadu_pd(from.cast());
     store(vector, to) => _mm512_storeu_pd(to.cast(), vector);
     total(vector) => _mm512_reduce_add_pd(vector);

@@ -56,5 +56,6 @@ pub(crate) fn all() -> Vec<Kernel<Cpu>> {
         kernel(KernelInfo::new("nonzero", DType::ALL), nonzero::run),
         kernel(KernelInfo::new("_weight_int8pack_mm", SUMMED_IN_F32), quantized::int8),
         kernel(KernelInfo::new("_weight_int4pack_mm", SUMMED_IN_F32), quantized::int4),
+        kernel(KernelInfo::new("w4a8_mm", SUMMED_IN_F32), quantized::w4a8),
     ]
 }

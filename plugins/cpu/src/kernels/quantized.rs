@@ -1,4 +1,4 @@
-//! `_weight_int8pack_mm` and `_weight_int4pack_mm`, on contiguous tensors.
+//! `_weight_int8pack_mm`, `_weight_int4pack_mm` and `w4a8_mm`, on contiguous tensors.
 
 use opdock_plugin::Result;
 
@@ -8,27 +8,38 @@ use crate::device::Cpu;
 use crate::gemm::{Matrix, QuantizedProduct};
 
 pub(super) fn int8(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
-    let scales = call.arguments.tensor(2)?;
-    multiply(cpu, call, None, matrix(&scales, 1))
+    let product = product(call, None, matrix(&call.arguments.tensor(2)?, 1))?;
+    // SAFETY: the ABI's promises for this kernel make the product valid.
+    unsafe { cpu.gemms.multiply_quantized(&cpu.pool, product) };
+    Ok(())
 }
 
 pub(super) fn int4(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
-    let (group, scales) = (call.arguments.integer(2)? as usize, call.arguments.tensor(3)?);
-    multiply(cpu, call, Some(group), matrix(&scales, scales.shape[0]))
+    // SAFETY: as above.
+    unsafe { cpu.gemms.multiply_quantized(&cpu.pool, int4_product(call)?) };
+    Ok(())
 }
 
-fn multiply(cpu: &Cpu, call: &Call<'_>, group: Option<usize>, scales: Matrix) -> Result<()> {
+pub(super) fn w4a8(cpu: &Cpu, call: &Call<'_>) -> Result<()> {
+    // SAFETY: as above, and they settle the dtypes.
+    unsafe { cpu.gemms.multiply_w4a8(&cpu.pool, int4_product(call)?) };
+    Ok(())
+}
+
+fn int4_product(call: &Call<'_>) -> Result<QuantizedProduct> {
+    let (group, scales) = (call.arguments.integer(2)? as usize, call.arguments.tensor(3)?);
+    product(call, Some(group), matrix(&scales, scales.shape[0]))
+}
+
+fn product(call: &Call<'_>, group: Option<usize>, scales: Matrix) -> Result<QuantizedProduct> {
     let (inputs, codes) = (call.arguments.tensor(0)?, call.arguments.tensor(1)?);
-    let product = QuantizedProduct {
+    Ok(QuantizedProduct {
         inputs: matrix(&inputs, inputs.shape[0]),
         codes: Shared::new(codes.buffer.start().wrapping_add(codes.offset as usize)),
         group,
         scales,
         out: matrix(&call.outputs.tensor(0)?, inputs.shape[0]),
-    };
-    // SAFETY: the ABI's promises for these kernels make the product valid.
-    unsafe { cpu.gemms.multiply_quantized(&cpu.pool, product) };
-    Ok(())
+    })
 }
 
 /// All the elements, in that many rows.

@@ -10,11 +10,13 @@ use super::products::by_blocks;
 use crate::ops::definitions::core::wide;
 use crate::ops::program::Builder;
 use crate::ops::sample::values;
-use crate::ops::{Args, Bound, OutputMeta, Plan, Sampler, Table};
+use crate::ops::{Args, Bound, OutputMeta, Plan, Sampler, Table, call};
 use crate::{DType, MemoryFormat, Result, Tensor, Value};
 
 /// Those that ATen takes.
 const GROUP_SIZES: [i64; 4] = [32, 64, 128, 256];
+/// How many inputs of `w4a8_mm` share a step.
+const RUN: i64 = 32;
 
 pub(super) fn define(table: &mut Table) {
     let convert = "_convert_weight_to_int4pack(Tensor self, int innerKTiles) -> Tensor";
@@ -30,12 +32,26 @@ pub(super) fn define(table: &mut Table) {
         .define(
             "_weight_int4pack_mm(Tensor self, Tensor mat2, int qGroupSize, Tensor qScaleAndZeros) -> Tensor",
             plan_product,
-            sample_product,
+            |s| sample_product(s, s.dtype),
             Bound::RoundedFactors,
         )
         .means(
             "Multiplies self by the transpose of the 4-bit weights mat2. A weight is (code - 8) * \
              scale + zero, with a scale and a zero for each qGroupSize weights of a row.",
+        );
+    table
+        .define(
+            "w4a8_mm(Tensor self, Tensor mat2, int qGroupSize, Tensor qScaleAndZeros) -> Tensor",
+            plan_integer_product,
+            |s| {
+                let scales = s.pick(&[s.dtype, narrowest_scales(s.dtype)]);
+                sample_product(s, scales)
+            },
+            Bound::RoundedFactors,
+        )
+        .means(
+            "As _weight_int4pack_mm, after each 32 neighbours in a row of self are rounded to 8 \
+             bits, so that a kernel can multiply integers.",
         );
 }
 
@@ -66,8 +82,9 @@ fn plan_packing(args: Args<'_>) -> Result<Plan<'_>> {
     }))
 }
 
-fn plan_product(args: Args<'_>) -> Result<Plan<'_>> {
-    let (rows, codes, group, affine): (&Tensor, &Tensor, i64, &Tensor) = args.unpack()?;
+type Operands<'a> = (&'a Tensor, &'a Tensor, i64, &'a Tensor);
+
+fn check_product((rows, codes, group, affine): Operands<'_>) -> Result<OutputMeta> {
     DTypes::FLOATS.check(rows.dtype(), "self")?;
     check_codes(codes, "mat2")?;
     let (dtype, columns, length) = (rows.dtype(), codes.size(0)?, 2 * codes.size(1)?);
@@ -77,15 +94,43 @@ fn plan_product(args: Args<'_>) -> Result<Plan<'_>> {
     };
     check_group_size(group, length)?;
     let wanted = [length / group, columns, 2];
-    ensure!(
-        (affine.shape(), affine.dtype()) == (&wanted[..], dtype),
-        "qScaleAndZeros ({affine:?}) must be {dtype} {wanted:?}"
-    );
-    Ok(Plan::new([OutputMeta::new(&[count, columns], dtype)?], move || {
-        by_blocks(rows, columns, None, dtype, |block| {
+    ensure!(affine.shape() == wanted, "qScaleAndZeros ({affine:?}) must be {wanted:?}");
+    OutputMeta::new(&[count, columns], dtype)
+}
+
+fn plan_product(args: Args<'_>) -> Result<Plan<'_>> {
+    let operands @ (rows, codes, group, affine): Operands<'_> = args.unpack()?;
+    let output = check_product(operands)?;
+    DTypes::of(&[rows.dtype()]).check(affine.dtype(), "qScaleAndZeros")?;
+    Ok(Plan::new([output], move || {
+        by_blocks(rows, codes.size(0)?, None, rows.dtype(), |block| {
             decode(&block.of(codes, [0])?, group, &block.of(affine, [1])?)?.t()
         })
     }))
+}
+
+fn plan_integer_product(args: Args<'_>) -> Result<Plan<'_>> {
+    let operands @ (rows, codes, group, affine): Operands<'_> = args.unpack()?;
+    let (output, dtype) = (check_product(operands)?, rows.dtype());
+    DTypes::of(&[dtype, narrowest_scales(dtype)]).check(affine.dtype(), "qScaleAndZeros")?;
+    Ok(Plan::new([output], move || -> Result<Tensor> {
+        let runs = rows.unflatten(1, &[rows.size(1)? / RUN, RUN])?.to_dtype(wide(dtype))?;
+        let steps = runs.abs()?.amax(&[2], true)?.div(127)?.maximum(f32::MIN_POSITIVE)?;
+        let rounded = runs.div(&steps)?.round()?.mul(&steps)?.to_dtype(dtype)?;
+        call!(
+            "_weight_int4pack_mm",
+            &rounded.flatten(1, 2)?,
+            codes,
+            group,
+            &affine.to_dtype(dtype)?
+        )
+    }))
+}
+
+/// The narrowest scales that `w4a8_mm` takes with inputs of that dtype. In f32 they would be a third
+/// of the bytes that a product reads.
+pub(crate) fn narrowest_scales(inputs: DType) -> DType {
+    if inputs == DType::F32 { DType::BF16 } else { inputs }
 }
 
 /// The weights `[N, K]` of `codes [N, K / 2]` and `affine [K / group, N, 2]`, in f32 at least.
@@ -100,7 +145,7 @@ pub(crate) fn decode(codes: &Tensor, group: i64, affine: &Tensor) -> Result<Tens
     weights.view(&[rows, groups * group])
 }
 
-fn sample_product(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
+fn sample_product(s: &mut Sampler<'_>, scales: DType) -> Result<Vec<Value>> {
     let group = if s.flag() { GROUP_SIZES[0] } else { s.pick(&GROUP_SIZES) };
     let length = group * s.int(1..=3);
     let most = (s.size / length).clamp(5, 128);
@@ -109,6 +154,6 @@ fn sample_product(s: &mut Sampler<'_>) -> Result<Vec<Value>> {
         s.tensor_in(&[count, length], -8.0..8.0)?,
         s.tensor_of(&[columns, length / 2], DType::U8, 0.0..256.0)?,
         group,
-        s.tensor_in(&[length / group, columns, 2], -0.1..0.1)?,
+        s.tensor_of(&[length / group, columns, 2], scales, -0.1..0.1)?,
     ])
 }

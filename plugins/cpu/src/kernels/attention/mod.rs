@@ -149,8 +149,11 @@ impl Attention {
 
     /// The forward pass takes two products, and the backward pass five.
     fn work(&self, products: usize) -> Work {
-        let rows = self.batch * self.groups * self.sharers * self.queries;
-        Work::picoseconds(rows * self.keys, 10 * products * (self.depth + self.width) + 500)
+        let (rows, features) = (self.sharers * self.queries, self.depth + self.width);
+        // In decoding, the time goes into fetching the keys and values.
+        let each =
+            rows.saturating_mul(10 * products * features + 500).saturating_add(600 * features);
+        Work::picoseconds(self.batch * self.groups * self.keys, each)
     }
 
     /// The positions in a band.
