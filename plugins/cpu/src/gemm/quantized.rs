@@ -9,6 +9,7 @@ use opdock_plugin::DType;
 
 use super::matrix::{Matrix, Panels, pieces};
 use super::tall::TASK_ROWS;
+use super::thin::DISTANCE;
 use super::vector::{Portable, Vector, compile};
 use super::{Gemm, Gemms};
 use crate::buffer::Shared;
@@ -24,8 +25,7 @@ const LONG_BLOCK: usize = 3072;
 const FEW: usize = 3;
 /// The most inputs that are packed at once.
 const INPUTS: usize = 512;
-/// How far ahead the codes are prefetched, and the scales of a group, in bytes.
-const DISTANCE: usize = 1024;
+/// How far ahead the scales of a group are prefetched, in bytes.
 const SCALES_DISTANCE: usize = 128;
 
 /// A vector of [`SQUARE`] lanes that loads quantized weights.
