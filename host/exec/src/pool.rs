@@ -37,6 +37,8 @@ struct Stock {
     limit: usize,
     /// By side and size, the oldest first, each with the `clock` at which it came back.
     unused: FxHashMap<(Side, usize), VecDeque<(u64, Buffer)>>,
+    /// The one that came back last, and is not among them yet. It is often the next to be taken.
+    latest: Option<(Side, Buffer)>,
     unused_bytes: usize,
     clock: u64,
     usage: [Usage; 2],
@@ -67,15 +69,27 @@ impl Stock {
 
     #[inline]
     fn reuse(&mut self, side: Side, bytes: usize) -> Option<Buffer> {
-        let (_, buffer) = self.unused.get_mut(&(side, bytes))?.pop_back()?;
+        let buffer = match self.latest.take_if(|(own, it)| (*own, it.bytes()) == (side, bytes)) {
+            Some((_, buffer)) => buffer,
+            None => self.unused.get_mut(&(side, bytes))?.pop_back()?.1,
+        };
         self.unused_bytes -= bytes;
         Some(self.lend(side, buffer))
+    }
+
+    #[inline]
+    fn shelve_latest(&mut self) {
+        if let Some((side, buffer)) = self.latest.take() {
+            self.clock += 1;
+            self.unused.entry((side, buffer.bytes())).or_default().push_back((self.clock, buffer));
+        }
     }
 
     /// Takes out the oldest buffers until `kept` bytes or fewer are left. The caller frees them
     /// once it has unlocked the stock.
     #[cold]
     fn evict(&mut self, kept: usize) -> Vec<Buffer> {
+        self.shelve_latest();
         let mut evicted = Vec::new();
         while self.unused_bytes > kept {
             self.unused.retain(|_, buffers| !buffers.is_empty());
@@ -156,10 +170,9 @@ impl Pool {
         stock.usage[self.side as usize].bytes -= bytes;
         let Some(kept) = stock.limit.checked_sub(bytes) else { return drop((stock, buffer)) };
         let evicted = (stock.unused_bytes > kept).then(|| stock.evict(kept));
-        stock.clock += 1;
+        stock.shelve_latest();
+        stock.latest = Some((self.side, buffer));
         stock.unused_bytes += bytes;
-        let clock = stock.clock;
-        stock.unused.entry((self.side, bytes)).or_default().push_back((clock, buffer));
         drop((stock, evicted));
     }
 

@@ -26,6 +26,11 @@ use crate::tape::{Obstacle, Tape};
 /// or it is recorded and so launched many times.
 const LEAST_ELEMENTS: i64 = 1 << 12;
 
+/// Deferring an entry of a list costs about as much as fusion saves on this many elements. The
+/// launches that it saves pay for the first entries, however small they are.
+const ELEMENTS_PER_ENTRY: i64 = 1 << 10;
+const FREE_ENTRIES: i64 = 256;
+
 /// The most pending steps, and the most views in them. An optimizer's 30 calls on 4,000 tensors fit.
 const MOST_PENDING: usize = 1 << 17;
 
@@ -108,6 +113,12 @@ impl Queue {
             || self.executor.submitter.recorder.is_on())
             && self.may_defer
             && !self.executor.settings().eager.load(Ordering::Relaxed)
+    }
+
+    fn would_defer_list(&self, groups: &[Group<'_>]) -> bool {
+        let elements = groups.iter().map(Group::numel).fold(0, i64::saturating_add);
+        let repays = elements >= (groups.len() as i64 - FREE_ENTRIES) * ELEMENTS_PER_ENTRY;
+        self.would_defer(if repays { i64::MAX } else { 0 })
     }
 
     /// A new storage that just holds `layout`. While work is pending it gets its buffer only at its
@@ -207,7 +218,7 @@ impl Queue {
             (Some((program, _)), [group]) => {
                 return self.launch(caller, program, group, false).map(Some);
             }
-            _ if self.would_defer(i64::MAX) && self.defer(caller, all, list.is_ordered) => {
+            _ if self.would_defer_list(&list.groups) && self.defer(caller, all, list.is_ordered) => {
                 return Ok(Some(Served::Program));
             }
             _ => {}

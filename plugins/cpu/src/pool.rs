@@ -39,7 +39,7 @@ impl Work {
 }
 
 /// Enough to even out threads that start late or are held up.
-const TASKS_PER_THREAD: usize = 64;
+const TASKS_PER_THREAD: usize = 32;
 /// How long a waiting thread keeps its core to itself.
 const SPINNING: Duration = Duration::from_micros(100);
 /// How long it stays awake in all. Waking takes longer than many a call, and this outlasts the

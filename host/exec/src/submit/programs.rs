@@ -63,7 +63,12 @@ impl Locked<'_> {
             self.state.programs.programs.clear();
             self.state.stream.release_programs();
         }
-        match self.state.programs.programs.get(program) {
+        let programs = &mut self.state.programs.programs;
+        let found = match programs.peek_mru() {
+            Some((latest, found)) if latest == program => Some(found),
+            _ => programs.get(program),
+        };
+        match found {
             Some(Ok(runnable)) => Ok(runnable.clone()),
             Some(Err(decline)) => Err(decline.clone().into()),
             None => Ok(self.prepare(caller, claim, program)??),

@@ -6,6 +6,7 @@
 use super::code::Total;
 use super::machine::Machine;
 use super::panel::Strip;
+use super::reducer::Extent;
 use super::routine::{Routine, Slot, apply};
 use super::tiling::Window;
 
@@ -70,7 +71,7 @@ impl<'a> Cascade<'a> {
             } else if window.is_reduced(rows) {
                 self.fold(machine, [1, lanes]);
             } else {
-                self.fold_into(machine, row, [1, lanes], self.lanes[0] == 0 && column == 0);
+                self.fold_into(machine, row, Extent::Rows([1, lanes]), self.lanes[0] == 0 && column == 0);
                 if (row + 1, column + lanes) == (rows.length, columns.length) {
                     self.count(machine, rows.length, column / window.strip_lanes() + 1);
                 }
@@ -85,18 +86,30 @@ impl<'a> Cascade<'a> {
     #[inline]
     pub(super) unsafe fn fold(&mut self, machine: &Machine<'_>, shape: [usize; 2]) {
         // SAFETY: the caller's promise.
-        unsafe { self.fold_into(machine, 0, shape, self.lanes[0] == 0) };
+        unsafe { self.fold_into(machine, 0, Extent::Rows(shape), self.lanes[0] == 0) };
         self.count(machine, shape[0], 1);
     }
 
+    /// Takes in terms of the only row, from streams that begin that many lanes apart.
+    ///
     /// # Safety
-    /// The totals' sources have that shape, and their accumulators its rows from `lane` on.
+    /// The totals' sources have the lanes of [`Extent::Streams`].
     #[inline]
-    unsafe fn fold_into(&self, machine: &Machine<'_>, lane: usize, shape: [usize; 2], fresh: bool) {
+    pub(super) unsafe fn fold_streams(&mut self, machine: &Machine<'_>, spacing: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.fold_into(machine, 0, Extent::Streams(spacing), self.lanes[0] == 0) };
+        self.count(machine, 1, 1);
+    }
+
+    /// # Safety
+    /// The totals' sources have that extent, and their accumulators its rows from `lane` on.
+    #[inline]
+    unsafe fn fold_into(&self, machine: &Machine<'_>, lane: usize, extent: Extent, fresh: bool) {
         for Total { reducer, sources, slot } in self.totals {
-            let (total, sources) = (machine.slots[*slot], sources.map(|slot| machine.slots[slot]));
+            // By reference: copying a slot whose start has just been set would stall the processor.
+            let (total, sources) = (machine.slots[*slot], sources.map(|slot| &machine.slots[slot]));
             // SAFETY: the caller's promise.
-            unsafe { (reducer.fold)(total.skip(lane).start, &sources, shape, fresh) };
+            unsafe { (reducer.fold)(total.skip(lane).start, sources, &extent, fresh) };
         }
     }
 

@@ -36,8 +36,8 @@ pub(super) struct Port {
     pub(super) index: usize,
     pub(super) slot: usize,
     pub(super) transfer: Transfer,
-    /// For an output: the slots of the inputs that are read after it is computed. It may be
-    /// written in place only if it is none of them.
+    /// For an output: the slots of the inputs and cached values that are read after it is computed.
+    /// It may be written in place only if it is none of them.
     pub(super) read_later: Vec<usize>,
 }
 

@@ -145,8 +145,10 @@ impl Emitter<'_> {
             }
             self.code.output_bytes += transfer.size;
             let Pass { inputs, outputs, .. } = &mut self.code.passes[last];
-            let later = |input: &&Port| self.liveness.last_uses[last][input.index] > Some(node);
-            port.read_later = inputs.iter().filter(later).map(|input| input.slot).collect();
+            let cached = (0..self.slots.len()).filter(|&it| self.liveness.cached_by[it].is_some());
+            let read = inputs.iter().map(|input| input.index).chain(cached);
+            let later = read.filter(|&read| self.liveness.last_uses[last][read] > Some(node));
+            port.read_later = later.map(|read| self.slots[read]).collect();
             outputs.push(port);
         }
     }

@@ -86,9 +86,12 @@ impl Machine<'_> {
                 unsafe { self.follow(port.slot, port.transfer, start, placement) };
             }
         }
-        for port in &pass.outputs {
+        let code = self.code;
+        let cache = code.cached.first().filter(|_| self.traffic.caches_in_output);
+        let outputs = pass.outputs.iter().map(|port| (&port.slot, port));
+        for (&slot, port) in outputs.chain(cache.into_iter().zip(code.outputs())) {
             if let Some((start, placement)) = locate(port, group.output(port.index)) {
-                self.tracks[port.slot] = Track::new(start, placement, port.transfer.size);
+                self.tracks[slot] = Track::new(start, placement, port.transfer.size);
             }
         }
         let (columns, width) = (window.columns.length, window.strip_lanes());

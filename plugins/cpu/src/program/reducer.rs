@@ -5,16 +5,27 @@ use std::hint::black_box;
 use opdock_plugin::{Reduction, Result, Type};
 
 use super::routine::{BLOCK, Routine, Slot, routine};
+use super::stream::STREAMS;
+use super::tiling::TILE;
 use crate::number::{self, Combine, Number, Sum, with_reduction};
 use crate::simd::Level;
 
-/// Reduces each of some rows of terms, which lie end to end, into its lane of a total. If `fresh`,
-/// it replaces what the total held.
+/// Reduces each of some rows of terms into its lane of a total. If `fresh`, it replaces
+/// what the total held.
 ///
 /// # Safety
 /// The total has a lane for each row, and the factors one for each term, of the reducer's type.
 /// The machine has the instruction set that it was made for.
-pub(super) type Fold = unsafe fn(total: *mut u8, &[Slot; 2], shape: [usize; 2], fresh: bool);
+pub(super) type Fold = unsafe fn(total: *mut u8, [&Slot; 2], &Extent, fresh: bool);
+
+/// Where the terms of a [`Fold`] lie.
+#[derive(Clone, Copy)]
+pub(super) enum Extent {
+    /// That many rows and columns, end to end.
+    Rows([usize; 2]),
+    /// One row, as a [`TILE`] from each of [`STREAMS`] parts that begin that many lanes apart.
+    Streams(usize),
+}
 
 /// The loops of one reduction. Its *terms* are the lanes of one slot, or the products of two.
 #[derive(Clone, Copy)]
@@ -52,8 +63,8 @@ impl Reducer {
 /// As for a [`Fold`].
 unsafe fn fold<L: Level, T: Number, C: Combine, const MULTIPLIES: bool>(
     total: *mut u8,
-    &[a, b]: &[Slot; 2],
-    [rows, columns]: [usize; 2],
+    [a, b]: [&Slot; 2],
+    extent: &Extent,
     fresh: bool,
 ) {
     // SAFETY: the caller's promise.
@@ -61,11 +72,16 @@ unsafe fn fold<L: Level, T: Number, C: Combine, const MULTIPLIES: bool>(
         L::assume().compile(
             #[inline(always)]
             move || {
+                let [rows, columns] = if let Extent::Rows(shape) = *extent { shape } else { [1, 0] };
                 for row in 0..rows {
                     let terms = Terms::<MULTIPLIES>(a.skip(row * columns), b.skip(row * columns));
                     let total = total.cast::<T>().add(row);
                     let start = if fresh { C::start() } else { *total };
-                    *total = C::combine(start, terms.reduce::<T, C>(columns));
+                    let own = match *extent {
+                        Extent::Rows(_) => terms.reduce::<T, C>(columns),
+                        Extent::Streams(spacing) => terms.reduce_streams::<T, C>(spacing),
+                    };
+                    *total = C::combine(start, own);
                 }
             },
         );
@@ -85,6 +101,41 @@ impl<const MULTIPLIES: bool> Terms<MULTIPLIES> {
         if MULTIPLIES { zip(a, b, T::times) } else { a }
     }
 
+    /// Takes in four blocks at once, so that few combinations wait for the one before.
+    ///
+    /// # Safety
+    /// The factors have them, `spacing` lanes apart from `first` on.
+    #[inline(always)]
+    unsafe fn four<T: Number, C: Combine>(
+        self,
+        folded: [T; BLOCK],
+        first: usize,
+        spacing: usize,
+    ) -> [T; BLOCK] {
+        // SAFETY: the caller's promise.
+        let (low, high) = unsafe {
+            let low = zip(self.block(first), self.block(first + spacing), C::combine);
+            (low, zip(self.block(first + 2 * spacing), self.block(first + 3 * spacing), C::combine))
+        };
+        let folded = zip(folded, zip(low, high, C::combine), C::combine);
+        // Else the compiler vectorizes across blocks, with gathers.
+        black_box(());
+        folded
+    }
+
+    /// # Safety
+    /// The factors have the lanes of [`Extent::Streams`], of `T`.
+    #[inline(always)]
+    unsafe fn reduce_streams<T: Number, C: Combine>(self, spacing: usize) -> T {
+        const { assert!(STREAMS == 4) };
+        let mut folded = [C::identity::<T>(); BLOCK];
+        for block in 0..black_box(TILE / BLOCK) {
+            // SAFETY: the caller's promise.
+            folded = unsafe { self.four::<T, C>(folded, block * BLOCK, spacing) };
+        }
+        number::fold(&folded, C::combine)
+    }
+
     /// # Safety
     /// The factors have that many lanes of `T`.
     #[inline(always)]
@@ -99,15 +150,8 @@ impl<const MULTIPLIES: bool> Terms<MULTIPLIES> {
                 });
             }
             let mut done = 0;
-            // Four at a time, so that few combinations wait for the one before.
             while done + 4 * BLOCK <= count {
-                let low = zip(self.block(done), self.block(done + BLOCK), C::combine);
-                let high =
-                    zip(self.block(done + 2 * BLOCK), self.block(done + 3 * BLOCK), C::combine);
-                (folded, done) =
-                    (zip(folded, zip(low, high, C::combine), C::combine), done + 4 * BLOCK);
-                // Else the compiler vectorizes across blocks, with gathers.
-                black_box(());
+                (folded, done) = (self.four::<T, C>(folded, done, BLOCK), done + 4 * BLOCK);
             }
             while done < count {
                 // The last block may overlap the one before, whose lanes it must not count again.

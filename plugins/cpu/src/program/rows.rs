@@ -10,7 +10,7 @@ use super::cascade::{Cascade, Saved};
 use super::code::{Code, Pass};
 use super::machine::Machine;
 use super::stream::{STREAMS, TURN, dense};
-use super::tiling::{CACHED, Window};
+use super::tiling::{CACHED, TILE, Window};
 use super::{Group, Groups, Launch, Portion};
 
 /// The longest row of a row program. A band of several passes is the work of one thread, so a few
@@ -121,21 +121,32 @@ fn stream(
     tiles: Range<usize>,
     cascade: &mut Cascade<'_>,
 ) -> Option<usize> {
-    let (width, tiles_each) = (window.tile_lanes(), tiles.len().checked_sub(1)? / STREAMS);
+    let width = window.tile_lanes();
     let only_reduces = machine.code.passes.len() == 1 && pass.outputs.is_empty();
-    (tiles_each > 0 && group.shape().len() == 1 && only_reduces && width % TURN == 0)
-        .then_some(())?;
+    (group.shape().len() == 1 && only_reduces && width.is_power_of_two()).then_some(())?;
+    let whole = tiles.end.min(group.numel() / width).checked_sub(tiles.start)?;
+    let taken = whole - whole % (STREAMS * TILE).div_ceil(width);
+    (taken > 0).then_some(())?;
     for port in &pass.inputs {
         let input = group.input(port.index);
         machine.slots[port.slot] = dense(group, input, tiles.start * width, port.transfer.size)?;
     }
-    // SAFETY: the inputs have a turn's lanes at each, and every other slot is uniform or at home.
-    machine.in_streams(pass, tiles_each * width, |machine| unsafe {
-        machine.run(&pass.body, TURN);
-        cascade.fold(machine, [1, TURN]);
-    });
-    window.seek(tiles.start + STREAMS * tiles_each);
-    Some(STREAMS * tiles_each)
+    let length = taken * width / STREAMS;
+    if pass.body.is_empty() && pass.spreads.is_empty() {
+        for _ in 0..length / TILE {
+            // SAFETY: with no steps, each source is uniform, or an input that has all the streams.
+            unsafe { cascade.fold_streams(machine, length) };
+            machine.shift(pass, TILE as isize);
+        }
+    } else {
+        // SAFETY: the inputs have a turn's lanes at each, and every other slot is uniform or at home.
+        machine.in_streams(pass, length, |machine| unsafe {
+            machine.run(&pass.body, TURN);
+            cascade.fold(machine, [1, TURN]);
+        });
+    }
+    window.seek(tiles.start + taken);
+    Some(taken)
 }
 
 /// Finishes the bands that tasks shared. `partials` are in the order of the tasks.

@@ -19,6 +19,9 @@ pub(super) struct Traffic {
     pub(super) prefetches: bool,
     /// Outputs are written by non-temporal stores, which spares reading their old contents.
     pub(super) bypasses_cache: bool,
+    /// In a panel, the only cached value waits in the only output. The output's cache lines then
+    /// arrive while that is computed, and not in the last pass, which has little to do meanwhile.
+    pub(super) caches_in_output: bool,
 }
 
 impl Traffic {
@@ -27,7 +30,8 @@ impl Traffic {
         let bypasses_cache = launch.is_large
             && group.numel().saturating_mul(code.output_bytes) >= STREAMED_BYTES
             && !is_in_place(code, group);
-        Self { prefetches: launch.is_large, bypasses_cache }
+        let caches_in_output = !launch.is_large && has_room(code) && !is_in_place(code, group);
+        Self { prefetches: launch.is_large, bypasses_cache, caches_in_output }
     }
 
     /// Makes what this thread has stored visible to the others.
@@ -37,6 +41,13 @@ impl Traffic {
             finish_streaming();
         }
     }
+}
+
+/// Whether the code has one cached value, and one output whose elements are as large.
+#[inline]
+fn has_room(code: &Code) -> bool {
+    let [cached] = code.cached[..] else { return false };
+    code.outputs().map(|port| port.transfer.size).eq([code.homes[cached].size])
 }
 
 /// Whether an output is in the buffer of an input, which likely brings it into the cache anyway.
