@@ -113,7 +113,10 @@ impl<'a, B> Group<'a, B> {
     /// The product of all extents.
     #[inline]
     pub fn numel(&self) -> usize {
-        self.shape.iter().product::<i64>() as usize
+        match *self.shape {
+            [extent] => extent as usize,
+            _ => self.shape.iter().product::<i64>() as usize,
+        }
     }
 
     /// The product of the reduced extents: 1 if the program does not reduce.

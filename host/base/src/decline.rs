@@ -8,7 +8,7 @@ use opdock_plugin::{Constraint, DType};
 use crate::{Error, Result};
 
 /// Why a driver cannot do some work. Nothing was written, so the next route is open.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Decline {
     NoPrograms,
     /// Its programs lack that dtype, type or instruction, or reductions.
@@ -41,9 +41,13 @@ pub enum Decline {
 }
 
 impl Decline {
-    /// This reason, followed by that of the next route.
+    /// This reason, followed by that of the next route if it is another.
     pub fn and(self, next: Self) -> Self {
-        Self::Both(Arc::new([self, next]))
+        if *self.last() == next { self } else { Self::Both(Arc::new([self, next])) }
+    }
+
+    fn last(&self) -> &Self {
+        if let Self::Both(reasons) = self { reasons[1].last() } else { self }
     }
 }
 
@@ -70,10 +74,7 @@ impl fmt::Display for Decline {
             Self::Driver(message) => write!(f, "it declined: {message}"),
             Self::Closure => write!(f, "it is a closure"),
             Self::Framework(reason) => write!(f, "{reason}"),
-            Self::Both(reasons) => match reasons.each_ref().map(Self::to_string) {
-                [first, second] if first.ends_with(&second) => write!(f, "{first}"),
-                [first, second] => write!(f, "{first}, and {second}"),
-            },
+            Self::Both(reasons) => write!(f, "{}, and {}", reasons[0], reasons[1]),
         }
     }
 }

@@ -92,7 +92,7 @@ impl<'a, T> Group<'a, T> {
     /// The number of elements that the program runs over.
     #[inline]
     pub fn numel(&self) -> i64 {
-        self.shape.iter().product()
+        if let [extent] = *self.shape { extent } else { self.shape.iter().product() }
     }
 
     /// Whether that dimension is reduced.

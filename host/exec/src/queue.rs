@@ -139,7 +139,7 @@ impl Queue {
         self.new_view(caller, self.would_defer(layout.numel()), layout, dtype)
     }
 
-    #[inline]
+    #[inline(always)]
     fn new_view(
         &self,
         caller: &Caller<'_>,
@@ -218,7 +218,9 @@ impl Queue {
             (Some((program, _)), [group]) => {
                 return self.launch(caller, program, group, false).map(Some);
             }
-            _ if self.would_defer_list(&list.groups) && self.defer(caller, all, list.is_ordered) => {
+            _ if self.would_defer_list(&list.groups)
+                && self.defer(caller, all, list.is_ordered) =>
+            {
                 return Ok(Some(Served::Program));
             }
             _ => {}

@@ -63,6 +63,7 @@ impl Storage {
     }
 
     /// Whether the call with that id gives it its first contents, as opposed to updating them.
+    #[inline]
     pub(crate) fn is_result_of(&self, call: u64) -> bool {
         self.creator.load(Relaxed) == call
     }
@@ -149,7 +150,7 @@ pub struct View {
 
 impl View {
     /// A new storage that just holds `layout`. If it is `lazy`, it has no buffer until its first use.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(pool: &Arc<Pool>, layout: Layout, dtype: DType, lazy: bool) -> Result<Self> {
         let length = if layout.numel() == 0 { 0 } else { layout.span().end as usize };
         let bytes = length.saturating_mul(dtype.size());

@@ -37,6 +37,18 @@ fn a_list_may_mix_dtypes_and_devices() {
 }
 
 #[test]
+fn a_long_list_of_tiny_tensors_is_not_worth_deferring() {
+    for (count, length, launches) in [(200, 4, 1), (600, 4, 2), (600, 1000, 1)] {
+        let cpu = device("cpu");
+        let list = Vec::from_iter((0..count).map(|_| counting(&cpu, &[length])));
+        let before = cpu.counters().launches;
+        foreach::mul_(&list, 2.0).and_then(|()| foreach::add_(&list, 1.0)).unwrap();
+        assert_eq!(cpu.counters().launches - before, launches, "{count} of {length}");
+        assert_eq!(read(&list[count - 1])[..3], [1.0, 3.0, 5.0]);
+    }
+}
+
+#[test]
 fn a_refused_list_changes_nothing() {
     let cpu = device("cpu");
     let list = [floats(&cpu, &[1.0, 2.0]), tensor(&cpu, DType::I64, &[3.0])];

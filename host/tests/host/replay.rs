@@ -111,3 +111,15 @@ fn a_failed_step_leaves_no_recording_and_steps_may_nest() -> Result<()> {
     assert_eq!((outer.obstacle(), read(&count)), (None, vec![103.0]));
     Ok(())
 }
+
+#[test]
+fn a_recording_fuses_calls_that_are_too_small_to_defer_otherwise() -> Result<()> {
+    let device = device("cpu");
+    let (x, mut step) = (Tensor::ones(&device, &[4], DType::F32)?, Replay::new(&device));
+    for _ in 0..2 {
+        let before = device.counters().launches;
+        assert_eq!(read(step.run(|| x.mul(2)?.add(1)?.neg())?), [-3.0; 4]);
+        assert_eq!(device.counters().launches - before, 1);
+    }
+    Ok(())
+}

@@ -35,6 +35,47 @@ fn every_route_gives_values_for_elements_and_for_rows() -> Result<()> {
     Ok(())
 }
 
+/// The CPU driver has a routine of its own for a plain softmax, and keeps other programs' shared
+/// values in their output.
+#[test]
+fn programs_that_resemble_a_softmax_equal_the_references() -> Result<()> {
+    let on = |name, kind, length: i64| -> Result<Vec<f64>> {
+        let x = counting(&device(name), &[70, length + 3]).sin()?.mul(9)?;
+        x.select(0, 1)?.narrow(0, 5, 1)?.fill_(f64::NAN)?;
+        x.select(0, 2)?.narrow(0, 9, 20)?.fill_(f64::NEG_INFINITY)?;
+        x.device().synchronize()?;
+        let (x, p) = (x.narrow(1, 2, length)?, Builder::new(x.device()));
+        let loaded = p.load(&x);
+        let shift = if kind == 2 { Reduction::Min } else { Reduction::Max };
+        let weight = (loaded - loaded.over_row(shift)).exp();
+        let share = weight * (3.0 / weight.over_row(Reduction::Sum));
+        let value = if kind == 3 { share + weight } else { share };
+        let target =
+            if kind == 1 { x.clone() } else { Tensor::empty(x.device(), x.shape(), DType::F32)? };
+        p.store_rows(&[1], &[(value, &target)])?;
+        Ok(read(&target).into_iter().map(|it| if it.is_nan() { -1.0 } else { it }).collect())
+    };
+    for (kind, length) in (0..4).flat_map(|kind| [40, 131, 1024, 4100].map(|it| (kind, it))) {
+        let (actual, expected) = (on("cpu", kind, length)?, on("reference", kind, length)?);
+        assert!(close(&actual, &expected, 1e-4), "kind {kind}, rows of {length}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_long_sum_takes_each_element_once() -> Result<()> {
+    let device = device("cpu");
+    for length in [2047, 2048, 8192 * 5, 8192 * 5 + 1, 1_000_003] {
+        let x = Tensor::arange(&device, 0, length, 1, DType::I64)?;
+        device.synchronize()?;
+        let total = (length * (length - 1) / 2) as f64;
+        assert_eq!(read(&x.sum(&[0], false)?), [total]);
+        let doubled = x.mul(2)?.sum(&[0], false)?;
+        assert_eq!(read(&doubled), [2.0 * total]);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_row_that_is_too_long_is_cut() -> Result<()> {
     let device = device("core");

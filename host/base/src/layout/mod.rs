@@ -68,18 +68,17 @@ impl Layout {
     /// Row-major, from the start of a storage.
     #[inline]
     pub fn contiguous(shape: &[i64]) -> Result<Self> {
-        let numel = count(shape)?;
-        if let [extent] = *shape {
+        if let [numel @ 0..=MOST_ELEMENTS] = *shape {
             let single = |value| Dims::from_buf_and_len([value; 4], 1);
             return Ok(Self {
-                shape: single(extent),
+                shape: single(numel),
                 strides: single(1),
                 offset: 0,
                 numel,
                 contiguous: true,
             });
         }
-        let shape = Dims::from_slice(shape);
+        let (numel, shape) = (count(shape)?, Dims::from_slice(shape));
         let mut strides = Dims::from_slice(&shape);
         let mut stride = 1;
         for entry in strides.iter_mut().rev() {
@@ -190,6 +189,9 @@ fn is_packed<'a>(dims: impl Iterator<Item = (&'a i64, &'a i64)>) -> bool {
     })
 }
 
+/// So that their bytes fit an i64, in the widest dtype.
+const MOST_ELEMENTS: i64 = i64::MAX / 16;
+
 /// The number of elements of a valid shape.
 #[inline]
 pub fn count(shape: &[i64]) -> Result<i64> {
@@ -198,8 +200,8 @@ pub fn count(shape: &[i64]) -> Result<i64> {
     for &extent in shape {
         ensure!(extent >= 0, "shape {shape:?} has a negative extent");
         empty |= extent == 0;
-        // The bytes of the widest dtype, and an empty tensor's strides, must fit too.
-        product = (product.checked_mul(extent.max(1)).filter(|&product| product <= i64::MAX / 16))
+        // An empty tensor's strides must fit too.
+        product = (product.checked_mul(extent.max(1)).filter(|&product| product <= MOST_ELEMENTS))
             .ok_or_else(|| invalid!("the size of shape {shape:?} overflows"))?;
     }
     Ok(if empty { 0 } else { product })

@@ -89,7 +89,7 @@ impl Submitter {
     }
 
     /// Runs a launch, by way of the checker if there is one.
-    #[inline]
+    #[inline(always)]
     fn checked(
         &self,
         work: (Work<'_, '_>, u32),
@@ -183,7 +183,7 @@ impl Locked<'_> {
     }
 
     /// Runs a slot that writes, and keeps track of what depends on it.
-    #[inline]
+    #[inline(always)]
     fn submit<'v>(
         &mut self,
         caller: &Caller<'_>,
@@ -263,7 +263,7 @@ impl Locked<'_> {
     }
 
     /// Runs a slot, and once more with the pool emptied if it ran out of memory.
-    #[inline]
+    #[inline(always)]
     fn retried<T>(
         &mut self,
         caller: &Caller<'_>,

@@ -8,7 +8,7 @@ use lru::LruCache;
 use opdock_base::program::Traced;
 use opdock_base::promote::DTypes;
 use opdock_base::{Attempt, Decline, Result, or_declined};
-use opdock_driver::{Prepared, ProgramClaim};
+use opdock_driver::{Allocator, Prepared, ProgramClaim, Stream};
 use rustc_hash::FxBuildHasher;
 
 use super::Locked;
@@ -117,16 +117,21 @@ impl Locked<'_> {
         let elements = || groups.iter().map(Group::numel).sum();
         let variant = claim.choices[usize::from(program.has_rows())].variant(elements);
         let launched = (&**program, prepared, variant);
-        let reads = groups.iter().flat_map(|group| group.reads(program));
-        let writes = groups.iter().flat_map(|group| group.writes(program));
         let (submitter, work) = (self.submitter, (Work::Program(program, groups), variant));
-        let entry = || Entry::program(program, groups);
-        self.launched(Launch::Program(program), entry, |locked| {
-            locked.submit(caller, reads, writes, &mut [], |stream, allocator| {
-                submitter.checked(work, stream, |stream| {
-                    stream.launch(launched, groups, claim.info.max_rank, allocator)
-                })
+        let slot = |stream: &mut Stream, allocator: &mut dyn Allocator| {
+            submitter.checked(work, stream, |stream| {
+                stream.launch(launched, groups, claim.info.max_rank, allocator)
             })
+        };
+        let entry = || Entry::program(program, groups);
+        self.launched(Launch::Program(program), entry, |locked| match groups {
+            // Walking one group as a list would be a twentieth of a small call.
+            [one] => locked.submit(caller, one.reads(program), one.writes(program), &mut [], slot),
+            _ => {
+                let reads = groups.iter().flat_map(|group| group.reads(program));
+                let writes = groups.iter().flat_map(|group| group.writes(program));
+                locked.submit(caller, reads, writes, &mut [], slot)
+            }
         })
     }
 }

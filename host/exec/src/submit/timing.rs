@@ -29,7 +29,7 @@ impl Locked<'_> {
     }
 
     /// Runs, counts and records a launch. While it is observed, the device is idle before and after.
-    #[inline]
+    #[inline(always)]
     pub(super) fn launched(
         &mut self,
         work: Launch<'_>,

@@ -119,7 +119,7 @@ pub(in crate::ops) struct Checked {
 
 impl Checked {
     /// Validates a call, and allocates its result.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ops) fn out_of_place(
         entry: &Entry,
         terms: &[Term<'_>],
@@ -211,7 +211,7 @@ impl Checked {
     }
 
     /// Gives a group the operands of its program.
-    #[inline]
+    #[inline(always)]
     pub(in crate::ops) fn bind<'a>(
         &self,
         entry: &Entry,

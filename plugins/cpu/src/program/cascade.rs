@@ -71,7 +71,12 @@ impl<'a> Cascade<'a> {
             } else if window.is_reduced(rows) {
                 self.fold(machine, [1, lanes]);
             } else {
-                self.fold_into(machine, row, Extent::Rows([1, lanes]), self.lanes[0] == 0 && column == 0);
+                self.fold_into(
+                    machine,
+                    row,
+                    Extent::Rows([1, lanes]),
+                    self.lanes[0] == 0 && column == 0,
+                );
                 if (row + 1, column + lanes) == (rows.length, columns.length) {
                     self.count(machine, rows.length, column / window.strip_lanes() + 1);
                 }

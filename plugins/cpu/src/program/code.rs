@@ -6,6 +6,7 @@
 use super::lower::Parameter;
 use super::reducer::Reducer;
 use super::routine::Step;
+use super::softmax::Softmax;
 use super::transfer::Transfer;
 
 /// How many lanes a slot's own memory has.
@@ -99,6 +100,8 @@ pub(crate) struct Code {
     pub(super) cached: Vec<usize>,
     /// If there are any: code that computes them again, for rows that the cache cannot hold.
     pub(super) uncached: Option<Box<Code>>,
+    /// If the whole program is one.
+    pub(super) softmax: Option<Softmax>,
     /// The lanes in an ordinary tile.
     pub(super) area: usize,
     /// The most lanes that a home holds: at least `area`.

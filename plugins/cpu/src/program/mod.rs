@@ -19,6 +19,7 @@ mod reducer;
 mod routine;
 mod rows;
 mod sides;
+mod softmax;
 mod stream;
 mod tile;
 mod tiling;
@@ -47,8 +48,12 @@ pub(crate) struct Prepared(Vec<Code>);
 
 impl Prepared {
     pub(crate) fn new(program: &Program, levels: &[Simd]) -> Result<Self> {
-        let code =
-            |&simd| Ok(emit::emit(&with_level!(simd, |level| lower::lower(level, program))?));
+        let code = |&simd| {
+            with_level!(simd, |level| {
+                let code = emit::emit(&lower::lower(level, program)?);
+                Ok(Code { softmax: softmax::recognize(level, program), ..code })
+            })
+        };
         levels.iter().map(code).collect::<Result<_>>().map(Self)
     }
 

@@ -72,7 +72,8 @@ unsafe fn fold<L: Level, T: Number, C: Combine, const MULTIPLIES: bool>(
         L::assume().compile(
             #[inline(always)]
             move || {
-                let [rows, columns] = if let Extent::Rows(shape) = *extent { shape } else { [1, 0] };
+                let [rows, columns] =
+                    if let Extent::Rows(shape) = *extent { shape } else { [1, 0] };
                 for row in 0..rows {
                     let terms = Terms::<MULTIPLIES>(a.skip(row * columns), b.skip(row * columns));
                     let total = total.cast::<T>().add(row);

@@ -11,7 +11,7 @@ use super::code::{Code, Pass};
 use super::machine::Machine;
 use super::stream::{STREAMS, TURN, dense};
 use super::tiling::{CACHED, TILE, Window};
-use super::{Group, Groups, Launch, Portion};
+use super::{Group, Groups, Launch, Portion, softmax};
 
 /// The longest row of a row program. A band of several passes is the work of one thread, so a few
 /// longer rows would leave the others idle.
@@ -43,6 +43,9 @@ pub(super) fn run(
     partials: &mut Vec<Partial>,
 ) {
     let code = machine.code;
+    if code.softmax.and_then(|routine| softmax::run(routine, group, portion)).is_some() {
+        return;
+    }
     let mut window = Window::new(code, group, portion.launch);
     let (bands, length) = (window.bands(), window.band_tiles());
     let tiles = if code.passes.len() == 1 && bands < BANDS_PER_THREAD * portion.launch.threads {
