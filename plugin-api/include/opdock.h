@@ -238,8 +238,8 @@ typedef void *OpdockDevice;
 // output[i]))`. Each result has its operand's shape and dtype, and is absent unless its flag in
 // `output_mask` is set.
 //
-// **Quantized weights** have two optional kernels, whose `dtypes` are those of `self`. Sums are f32
-// at least, and the scales have the dtype of `self`. Since ABI 1.1.
+// **Quantized weights** have three optional kernels, whose `dtypes` are those of `self`. Sums are
+// f32 at least, and the scales have the dtype of `self`. Since ABI 1.1.
 //
 // `_weight_int8pack_mm(self [M, K], mat2 [N, K], scales [N]) -> [M, N]`, with `mat2` in i8:
 // `out[m, n]` is `scales[n] * dot(self[m], mat2[n])`.
@@ -248,6 +248,11 @@ typedef void *OpdockDevice;
 // `mat2` in u8, where G is 32, 64, 128 or 256. Byte `[n, j]` has the code of weight `[n, 2 * j]` in
 // its high half, and that of `[n, 2 * j + 1]` in its low one. Weight `[n, k]` is `(code - 8) *
 // scales[k / G, n, 0] + scales[k / G, n, 1]`, and may be rounded to the dtype of `self`.
+//
+// `w4a8_mm` has the same arguments, and first rounds `self` to 8 bits, so that it can multiply
+// integers. Each 32 neighbours in a row share a `step`: their greatest magnitude divided by 127,
+// but no less than 2^-126. An element `x` counts as `round(x / step) * step`, with ties to even.
+// If `self` is f32, its `scales` may also be bf16.
 //
 // **Rotary embedding** is an optional kernel, on floats. Since ABI 1.1.
 //
