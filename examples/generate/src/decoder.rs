@@ -11,7 +11,8 @@ const WINDOW: i64 = 32;
 pub(crate) struct Decoder<'a> {
     model: &'a Llama,
     /// `[layers, keys or values, heads, 1 + capacity, features]`. Attention does not mind their
-    /// order, so a step writes its own to slot 0, whatever its position. They move on afterwards.
+    /// order, so a step writes its own to slot 0, whatever its position. After the step they are
+    /// copied to slot `1 + position`.
     cache: Tensor,
     length: i64,
     capacity: i64,

@@ -26,8 +26,8 @@ use crate::tape::{Obstacle, Tape};
 /// or it is recorded and so launched many times.
 const LEAST_ELEMENTS: i64 = 1 << 12;
 
-/// Deferring an entry of a list costs about as much as fusion saves on this many elements. The
-/// launches that it saves pay for the first entries, however small they are.
+/// Deferring an entry of a list costs about as much as fusion saves on this many elements. For the
+/// first entries that is little in all, so they may be any size.
 const ELEMENTS_PER_ENTRY: i64 = 1 << 10;
 const FREE_ENTRIES: i64 = 256;
 
@@ -115,9 +115,11 @@ impl Queue {
             && !self.executor.settings().eager.load(Ordering::Relaxed)
     }
 
+    /// An asynchronous device has dear launches, and deferral saves those whatever the sizes.
     fn would_defer_list(&self, groups: &[Group<'_>]) -> bool {
         let elements = groups.iter().map(Group::numel).fold(0, i64::saturating_add);
-        let repays = elements >= (groups.len() as i64 - FREE_ENTRIES) * ELEMENTS_PER_ENTRY;
+        let repays = self.executor.device().is_asynchronous()
+            || elements >= (groups.len() as i64 - FREE_ENTRIES) * ELEMENTS_PER_ENTRY;
         self.would_defer(if repays { i64::MAX } else { 0 })
     }
 

@@ -118,10 +118,10 @@ fn a_bad_call_is_refused_at_once_and_poisons_nothing() {
 #[test]
 fn groups_and_pending_work_beyond_their_limits_are_cut() {
     let device = device("cpu");
-    let list: Vec<Tensor> = (0..700).map(|_| floats(&device, &[0.0])).collect();
+    let list: Vec<Tensor> = (0..700).map(|_| floats(&device, &[0.0; 1024])).collect();
     let (launches, _) = cost(&device, || (0..200).try_for_each(|_| foreach::add_(&list, 1)));
     assert!((4..10).contains(&launches), "{launches}");
-    assert!(list.iter().all(|tensor| read(tensor) == [200.0]));
+    assert!(list.iter().all(|tensor| read(tensor) == [200.0; 1024]));
 }
 
 #[test]

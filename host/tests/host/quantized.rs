@@ -3,7 +3,7 @@
 use opdock::quantized::QuantizedWeight;
 use opdock::{DType, Result, Route, Tensor};
 
-use crate::support::{device, devices, floats, read, refused};
+use crate::support::{counting, device, devices, floats, read, refused};
 
 fn largest(tensor: Result<Tensor>) -> f64 {
     read(&tensor.unwrap()).into_iter().map(f64::abs).max_by(f64::total_cmp).unwrap()
@@ -35,6 +35,25 @@ fn rounding_loses_at_most_half_a_step_and_keeps_flat_rows() -> Result<()> {
         assert!((step / 4.0..step / 2.0 + 1e-6).contains(&largest(error.i(..4))));
         assert!(largest(error.i(4..)) < 1e-7);
     }
+    Ok(())
+}
+
+#[test]
+fn the_steps_of_int4_reach_a_group_that_lies_far_from_zero() -> Result<()> {
+    for device in devices() {
+        let weight = (counting(&device, &[1, 32]) / 310)?.add(100.2)?;
+        assert!(largest(QuantizedWeight::int4(&weight, 32)?.dequantize() - &weight) < 0.025);
+        let flat = Tensor::full(&device, &[1, 32], 0.1, DType::F32)?;
+        assert!(largest(QuantizedWeight::int4(&flat, 32)?.dequantize() - &flat) < 1e-6);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_very_deep_product_takes_many_inputs() -> Result<()> {
+    let both = Tensor::ones(&device("cpu"), &[7, 140_000], DType::F32)?;
+    let product = QuantizedWeight::int8(&(both.i(..2)? * 127)?)?.linear(&both.i(2..)?)?;
+    assert!(largest(product.div(127)?.sub(140_000)) < 1.0);
     Ok(())
 }
 
@@ -89,8 +108,8 @@ fn w4a8_rounds_each_run_of_its_input_by_its_own_step() -> Result<()> {
         for (first, second, expected) in [
             ([127.0, 2.5, 0.4], [-254.0, 7.0, 2.2], 129.0 - 244.0),
             ([0.0; 3], [127.0, 1.5, 0.0], 129.0),
-            ([1.0, f32::INFINITY, 0.0], [0.0; 3], f64::NAN),
-            ([0.0; 3], [1.0, f32::NAN, 0.0], f64::NAN),
+            ([1.0, f64::INFINITY, 0.0], [0.0; 3], f64::NAN),
+            ([0.0; 3], [1.0, f64::NAN, 0.0], f64::NAN),
         ] {
             let runs =
                 floats(&device, &[first, second].concat()).view(&[2, 3])?.pad(&[0, 29], 0)?;

@@ -69,7 +69,7 @@ fn a_thousand_tensors_are_one_launch_and_allocate_nothing() {
         (0..1000).map(|_| Tensor::ones(&cpu, shape, DType::F32).unwrap()).collect::<Vec<_>>()
     };
     let (params, grads, averages, squares, steps) =
-        (list(&[256]), list(&[256]), list(&[256]), list(&[256]), list(&[]));
+        (list(&[1024]), list(&[1024]), list(&[1024]), list(&[1024]), list(&[]));
     let flat = counting(&cpu, &[1000, 4]);
     let rows: Vec<Tensor> = (0..1000).map(|row| flat.select(0, row).unwrap()).collect();
     let lists = [&params[..], &grads, &averages, &squares, &[], &steps].map(opdock::Value::from);

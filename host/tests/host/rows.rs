@@ -65,7 +65,7 @@ fn programs_that_resemble_a_softmax_equal_the_references() -> Result<()> {
 #[test]
 fn a_long_sum_takes_each_element_once() -> Result<()> {
     let device = device("cpu");
-    for length in [2047, 2048, 8192 * 5, 8192 * 5 + 1, 1_000_003] {
+    for length in [2047_i64, 2048, 8192 * 5, 8192 * 5 + 1, 1_000_003] {
         let x = Tensor::arange(&device, 0, length, 1, DType::I64)?;
         device.synchronize()?;
         let total = (length * (length - 1) / 2) as f64;

@@ -12,7 +12,7 @@ use rustix::param::page_size;
 
 use crate::buffer::LINE;
 
-/// A mapping is a multiple of this, which makes Linux align it to a huge page.
+/// A mapping is a multiple of this, so that Linux, from 6.7 on, aligns it to a huge page.
 const HUGE_PAGE: usize = 2 << 20;
 const LEAST_MAPPING: usize = 8 * HUGE_PAGE;
 

@@ -251,8 +251,9 @@ typedef void *OpdockDevice;
 //
 // `w4a8_mm` has the same arguments, and first rounds `self` to 8 bits, so that it can multiply
 // integers. Each 32 neighbours in a row share a `step`: their greatest magnitude divided by 127,
-// but no less than 2^-126. An element `x` counts as `round(x / step) * step`, with ties to even.
-// If `self` is f32, its `scales` may also be bf16.
+// but no less than 2^-126. An element `x` counts as `round(x / step) * step`, with ties to even,
+// and that may be rounded to the dtype of `self`. An infinity in a row of `self` makes its results
+// NaN. If `self` is f32, `scales` may also be bf16.
 //
 // **Rotary embedding** is an optional kernel, on floats. Since ABI 1.1.
 //

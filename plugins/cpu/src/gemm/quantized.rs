@@ -24,7 +24,7 @@ const LONG_BLOCK: usize = 3072;
 /// Up to this many inputs, each decodes the weights for itself.
 const FEW: usize = 3;
 /// The most inputs that are packed at once.
-const INPUTS: usize = 512;
+const INPUTS: usize = 256;
 /// How far ahead the scales of a group are prefetched, in bytes.
 const SCALES_DISTANCE: usize = 128;
 
@@ -106,9 +106,7 @@ impl Gemms {
             _ => product.routines::<Portable<Baseline, f32, SQUARE>>(),
         };
         let [depth, columns] = [product.inputs.shape[1], product.out.shape[1]];
-        for rows in
-            pieces(product.out.shape[0], self.shared_columns::<f32>(depth).clamp(FEW, INPUTS))
-        {
+        for rows in pieces(product.out.shape[0], INPUTS) {
             let (inputs, out) = (product.inputs.rows(rows.clone()), product.out.rows(rows.clone()));
             let (part, count) = (QuantizedProduct { inputs, out, ..product }, rows.len());
             let work = Work::picoseconds(columns * depth, 40 + 20 * count);

@@ -8,7 +8,7 @@ use std::sync::PoisonError;
 
 use super::matrix::{Matrix, Panels, Product};
 use super::{Gemms, SHARED_PANELS, Sum};
-use crate::buffer::Shared;
+use crate::buffer::{LINE, Shared};
 use crate::pool::{Pool, Work};
 
 /// The rows of `a` in a task: whole strips, and whole cache lines of a transposed output.
@@ -20,8 +20,8 @@ pub(super) fn piece(extent: usize, size: usize, index: usize) -> Range<usize> {
 }
 
 impl Gemms {
-    /// The most columns of that depth that [`with_panels`](Self::with_panels) takes.
-    pub(super) fn shared_columns<T: Sum>(&self, depth: usize) -> usize {
+    /// The most columns of that depth that the shared memory holds.
+    fn shared_columns<T: Sum>(&self, depth: usize) -> usize {
         let width = T::routines(self.simd).width();
         SHARED_PANELS / size_of::<T>() / depth / width * width
     }
@@ -43,13 +43,18 @@ impl Gemms {
         multiply: impl FnOnce(Panels),
     ) {
         let ([depth, columns], width) = (b.shape, T::routines(self.simd).width());
-        assert!(columns <= self.shared_columns::<T>(depth), "a factor outgrew the shared panels");
         let lock = self.shared_panels.lock().unwrap_or_else(PoisonError::into_inner);
-        let memory = Shared::new(lock.at(0).cast::<T>());
+        let mut spare = Vec::new();
+        let memory = Shared::new(if columns <= self.shared_columns::<T>(depth) {
+            lock.at(0).cast::<T>()
+        } else {
+            spare.resize(depth * columns.next_multiple_of(width) + LINE, T::default());
+            spare.as_mut_ptr().wrapping_add(spare.as_ptr().align_offset(LINE))
+        });
         pool.split(columns.div_ceil(width), Work::picoseconds(depth * columns, 300), |panels| {
             let own = panels.start * width..panels.end * width;
             let part = b.columns(own.start..own.end.min(columns));
-            // SAFETY: the caller's promise, the memory is locked, and each task has its own panels.
+            // SAFETY: the caller's promise, the memory is this call's, and each task has its own panels.
             unsafe { self.get().pack(part, memory.slice_mut(own.start * depth..own.end * depth)) };
         });
         multiply(Panels::packed(memory.at(0), b.shape, width));

@@ -15,11 +15,11 @@ use crate::simd::Level;
 /// Shorter rows are faster in tiles, and longer ones would leave the first-level cache.
 const LENGTHS: std::ops::RangeInclusive<usize> = 8 * BLOCK..=4096;
 
-/// Writes the softmax of the second row to the first, times the number.
+/// Writes the softmax of `source`, times `numerator`, to `target`.
 ///
 /// # Safety
 /// The machine has the instruction set that it was made for.
-pub(super) type Softmax = unsafe fn(&mut [f32], &[f32], f32);
+pub(super) type Softmax = unsafe fn(target: &mut [f32], source: &[f32], numerator: f32);
 
 /// The routine, if the program stores `exp(x - max(x)) * (scalar / sum)` of its one input, in f32.
 pub(super) fn recognize<L: Level>(_: L, program: &Program) -> Option<Softmax> {
