@@ -67,7 +67,10 @@ fn exp_near_zero<L: Level>(r: f32, scale: f32) -> f32 {
 /// `x * 2^n` in two steps, since `2^n` alone may overflow or be subnormal.
 #[inline(always)]
 fn scale(x: f32, n: i32) -> f32 {
-    x * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+    // The sum of both factors' biased exponents. Splitting that takes the fewest registers.
+    let exponents = n.wrapping_add(2 * 127);
+    let first = exponents >> 1 << 23;
+    x * f32::from_bits(first as u32) * f32::from_bits((exponents << 23).wrapping_sub(first) as u32)
 }
 
 #[inline(always)]
